@@ -1,0 +1,38 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+BIN := .venv/bin
+# The queue that worktree, refresh and export act on: kvm or qemu.
+QUEUE ?= kvm
+
+.PHONY: run test build lint bench stress worktree refresh export clean setup
+
+run: build
+	@$(BIN)/python host-tools/scripts/first_run.py
+
+test: build lint
+	$(BIN)/pytest -n 2 --dist loadgroup
+
+build: setup
+	@$(BIN)/kvmeter build >/dev/null
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/kvmeter patches check kvm
+	$(BIN)/kvmeter patches check qemu
+
+worktree: setup
+	@$(BIN)/kvmeter patches open $(QUEUE) work/$(QUEUE)
+
+refresh: setup
+	@$(BIN)/kvmeter patches refresh $(QUEUE) work/$(QUEUE)
+
+export: setup
+	@$(BIN)/kvmeter patches export $(QUEUE) export/$(QUEUE)
+
+# Leaves work/, which may hold edits, and the cache of builds.
+clean:
+	rm -rf .venv export dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+setup:
+	@host-tools/scripts/setup.sh

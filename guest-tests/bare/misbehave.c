@@ -1,0 +1,40 @@
+// SPDX-License-Identifier: GPL-2.0-or-later
+/* Go wrong in the way that the argument names, to try what runs guests. */
+#include "guest.h"
+
+static void triple_fault(void)
+{
+	static const u8 no_idt[10];
+
+	asm volatile("lidt %0; ud2" : : "m"(no_idt));
+}
+
+/* Regions that never end, with ever new names; then ends of regions that never began. */
+static void flood_markers(u64 count)
+{
+	REPEAT(count) {
+		marker_write('a' + left % 26);
+		marker_write('a' + left / 26 % 26);
+		region_begin("\033[31m\xff");
+		region_end();
+	}
+	REPEAT(count)
+		marker_write('x');
+	REPEAT(count)
+		region_begin("");
+	REPEAT(count + 1)
+		region_end();
+}
+
+int main(void)
+{
+	printf("INFO: misbehaving\n");
+	flood_markers(number_argument("markers", 0));
+	if (has_argument("triple-fault"))
+		triple_fault();
+	while (has_argument("spin"))
+		;
+	if (has_argument("halt"))
+		halt_forever();
+	return number_argument("exit", 0);
+}

@@ -1,0 +1,9 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+CFLAGS := -std=gnu11 -O2 -Wall -Wextra -Werror -D_GNU_SOURCE -I..
+
+all: $(patsubst %.c,bin/%,$(wildcard *.c))
+
+# Static, so that they run in any Linux guest.
+bin/%: %.c $(wildcard *.h ../*.h)
+	@mkdir -p bin
+	$(CC) $(CFLAGS) -static -s -o $@ $<

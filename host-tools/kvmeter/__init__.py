@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Count and time what a KVM guest asks of its hypervisor."""

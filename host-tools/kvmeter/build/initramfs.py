@@ -1,0 +1,67 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Make an initramfs from programs and files of this machine, without root."""
+
+import os
+import re
+import stat
+import subprocess
+from pathlib import Path, PurePosixPath
+
+from kvmeter.build.requirements import require
+from kvmeter.errors import KvmeterError
+
+
+class Initramfs:
+    def __init__(self) -> None:
+        self._entries: dict[PurePosixPath, tuple[int, bytes]] = {}
+
+    def _add(self, name: str | PurePosixPath, mode: int, content: bytes = b"") -> None:
+        path = PurePosixPath(os.path.normpath(PurePosixPath("/", name))).relative_to("/")
+        for parent in reversed(path.parents[:-1]):
+            self._entries.setdefault(parent, (stat.S_IFDIR | 0o755, b""))
+        self._entries[path] = (mode, content)
+
+    def add_directories(self, *names: str) -> None:
+        for name in names:
+            self._add(name, stat.S_IFDIR | 0o755)
+
+    def add_text(self, name: str, text: str) -> None:
+        self._add(name, stat.S_IFREG | 0o644, text.encode())
+
+    def add(self, name: str, source: Path) -> None:
+        """A file, or a directory with all that is in it."""
+        if source.is_dir():
+            for child in sorted(source.iterdir()):
+                if child.exists():
+                    self.add(f"{name}/{child.name}", child)
+        else:
+            self._add(name, stat.S_IFREG | source.stat().st_mode & 0o777, source.read_bytes())
+
+    def add_program(self, name: str, source: Path) -> None:
+        """A program, and the shared libraries that it loads."""
+        self._add(name, stat.S_IFREG | 0o755, source.read_bytes())
+        listing = subprocess.run(["ldd", source], capture_output=True, text=True).stdout
+        if missing := re.findall(r"(\S+) => not found", listing):
+            raise KvmeterError(f"{source} needs {', '.join(missing)}, which this machine lacks")
+        for library in re.findall(r"(/\S+) \(0x", listing):
+            self.add(library, Path(library))
+
+    def add_busybox(self) -> None:
+        busybox = require("busybox")["busybox"]
+        self.add_program("bin/busybox", busybox)
+        applets = subprocess.run([busybox, "--list"], capture_output=True, text=True, check=True)
+        for applet in sorted(set(applets.stdout.split()) - {"busybox"}):
+            self._add(f"bin/{applet}", stat.S_IFLNK | 0o777, b"busybox")
+        self.add_directories("dev", "proc", "sys", "tmp")
+
+    def to_bytes(self) -> bytes:
+        """The "newc" cpio format, uncompressed: an emulator reads faster than it inflates."""
+        archive = bytearray()
+        entries = [*self._entries.items(), (PurePosixPath("TRAILER!!!"), (0, b""))]
+        for inode, (path, (mode, content)) in enumerate(entries, 1):
+            name = os.fsencode(path) + b"\0"
+            fields = (inode, mode, 0, 0, 1, 0, len(content), 0, 0, 0, 0, len(name), 0)
+            for part in (b"070701" + b"".join(b"%08X" % field for field in fields) + name, content):
+                archive += part
+                archive += bytes(-len(archive) % 4)
+        return bytes(archive)

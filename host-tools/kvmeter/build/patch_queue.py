@@ -1,0 +1,152 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A patch queue: hook patches per version, and the new files that all versions share.
+
+`series` lists the patches in order. The indented lines under a patch name the files of files/
+that it brings.
+"""
+
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from kvmeter.build.cache import content_key, read_tree, write_changed
+from kvmeter.build.steps import clean_environment
+from kvmeter.errors import KvmeterError
+
+_TOUCHED = re.compile(rb"^diff --git a/(\S+) b/", re.M)
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    files: tuple[str, ...] = ()
+
+
+def parse_series(text: str, origin: str) -> list[Entry]:
+    entries: list[Entry] = []
+    seen: set[str] = set()
+    for number, line in enumerate(text.removeprefix("\ufeff").splitlines(), 1):
+        name = line.partition("#")[0].strip()
+        if not name:
+            continue
+        where = f"{origin}, line {number}"
+        if name in seen:
+            raise KvmeterError(f"{where}: {name} is listed twice")
+        if name.startswith("/") or ".." in PurePosixPath(name).parts:
+            raise KvmeterError(f"{where}: {name} is outside the queue")
+        seen.add(name)
+        if name.endswith(".patch"):
+            entries.append(Entry(name))
+        elif entries:
+            entries[-1] = Entry(entries[-1].name, (*entries[-1].files, name))
+        else:
+            raise KvmeterError(f"{where}: {name} must follow the patch that brings it")
+    return entries
+
+
+def format_series(entries: list[Entry]) -> str:
+    lines = ["# The patches in order, each with the files of ../files that it brings."]
+    for entry in entries:
+        lines += [entry.name, *(f"\t{name}" for name in entry.files)]
+    return "\n".join(lines) + "\n"
+
+
+def git(directory: Path, *arguments: str | Path, stdin: bytes = b"", **environment: str) -> bytes:
+    """Run git without the user's settings, which would change how patches apply and read."""
+    result = subprocess.run(
+        ["git", *arguments],
+        cwd=directory,
+        input=stdin,
+        capture_output=True,
+        env=clean_environment()
+        | {
+            "GIT_CONFIG_GLOBAL": os.devnull,
+            "GIT_CONFIG_NOSYSTEM": "1",
+            "GIT_CEILING_DIRECTORIES": str(directory.resolve().parent),
+        }
+        | environment,
+    )
+    if result.returncode:
+        raise KvmeterError(
+            f"git {arguments[0]} failed in {directory}", result.stderr.decode(errors="replace")
+        )
+    return result.stdout
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    mail: bytes
+    new_files: dict[str, bytes]
+
+    @property
+    def hooked_files(self) -> list[str]:
+        return [os.fsdecode(name) for name in _TOUCHED.findall(self.mail)]
+
+    def apply(self, tree: Path) -> None:
+        """git apply allows no fuzz: every line of context must match."""
+        for name in self.new_files:
+            if (tree / name).exists():
+                raise KvmeterError(f"{self.name} would overwrite {name}: is the source patched?")
+        write_changed(tree, self.new_files)
+        if self.hooked_files:
+            try:
+                git(tree, "apply", "-", stdin=self.mail)
+            except KvmeterError as error:
+                raise KvmeterError(
+                    f"{self.name} does not apply to this source without fuzz", error.evidence
+                ) from error
+
+
+class PatchQueue:
+    def __init__(self, root: Path, series: str) -> None:
+        self.root = root
+        self.series = series
+        self.directory = root / series
+        self.files_directory = root / "files"
+        listing = self.directory / "series"
+        entries = parse_series(listing.read_text(errors="replace"), str(listing))
+        try:
+            self.patches = [
+                Patch(
+                    entry.name,
+                    (self.directory / entry.name).read_bytes(),
+                    {name: (self.files_directory / name).read_bytes() for name in entry.files},
+                )
+                for entry in entries
+            ]
+        except OSError as error:
+            raise KvmeterError(f"{listing} lists {error.filename}: {error.strerror}") from error
+
+    @property
+    def key(self) -> str:
+        return content_key(*(content_key(p.mail, p.new_files) for p in self.patches))
+
+    def unlisted(self) -> list[Path]:
+        listed = {self.directory / patch.name for patch in self.patches}
+        listed |= {self.files_directory / name for p in self.patches for name in p.new_files}
+        present = [*self.directory.glob("*.patch"), *self.files_directory.rglob("*")]
+        return sorted(path for path in present if path.is_file() and path not in listed)
+
+    def originals(self, pristine: Path) -> dict[str, bytes]:
+        """The upstream files that the queue touches, as they are in `pristine`."""
+        names = {name for p in self.patches for name in (*p.hooked_files, *p.new_files)}
+        return {n: (pristine / n).read_bytes() for n in names if (pristine / n).is_file()}
+
+    def stages(self, pristine: Path) -> Iterator[dict[str, bytes]]:
+        """The touched files: before the first patch, then after each one."""
+        with tempfile.TemporaryDirectory(prefix="kvmeter-") as name:
+            staging = Path(name)
+            write_changed(staging, self.originals(pristine))
+            yield read_tree(staging)
+            for patch in self.patches:
+                patch.apply(staging)
+                yield read_tree(staging)
+
+    def patched_files(self, pristine: Path) -> dict[str, bytes]:
+        *_, last = self.stages(pristine)
+        return last

@@ -1,0 +1,65 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The patched QEMU, with the firmware that it needs beside it."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from kvmeter.build.cache import content_key, empty_directory, locked, product, write_changed
+from kvmeter.build.overlay import lay_over
+from kvmeter.build.patch_queue import PatchQueue
+from kvmeter.build.requirements import require
+from kvmeter.build.sources import Source
+from kvmeter.build.steps import JOBS, Step
+
+PROGRAM = "qemu-system-x86_64"
+# Debian's source has no firmware in it.
+FIRMWARE = ("bios-256k.bin", "kvmvapic.bin", "linuxboot_dma.bin", "multiboot_dma.bin")
+TOOLS = ("gcc", "git", "ninja", "pkg-config", "glib-2.0", "zlib", *FIRMWARE)
+_OPTIONS = (
+    "--target-list=x86_64-softmmu",
+    "--without-default-features",
+    "--enable-kvm",
+    "--enable-tcg",
+    "--disable-download",
+    "--disable-docs",
+    "--disable-tools",
+    "--disable-install-blobs",
+    "--disable-debug-info",
+    "--disable-fdt",
+    "--disable-werror",
+    "--prefix=/usr",
+)
+
+
+def _configure(step: Step, tree: Path, objects: Path) -> None:
+    """Configure, unless the Python that did so last is still there for meson to run again."""
+    stamp = step.directory / "configured-with"
+    if stamp.exists() and Path(stamp.read_text()).exists():
+        return
+    objects.mkdir(exist_ok=True)
+    step.run(tree / "configure", f"--python={sys.executable}", *_OPTIONS, cwd=objects)
+    stamp.write_text(sys.executable)
+
+
+def build_qemu(source: Source, queue: PatchQueue) -> Path:
+    """A prefix with bin/qemu-system-x86_64 and share/qemu."""
+    require("git")
+    patched = queue.patched_files(source.tree)
+    base = content_key(source.key, *_OPTIONS)
+
+    def build(out: Path) -> None:
+        found = require(*TOOLS)
+        with locked(f"qemu-work-{base}") as work:
+            step = Step(f"Building QEMU {source.release}", work)
+            tree, objects = work / "tree", work / "objects"
+            if not (work / "copied").exists():
+                subprocess.run(["cp", "-aT", source.tree, empty_directory(tree)], check=True)
+                (work / "copied").touch()
+            lay_over(tree, patched, source.tree)
+            _configure(step, tree, objects)
+            step.run("ninja", JOBS, PROGRAM, cwd=objects)
+            step.run("strip", "-o", empty_directory(out / "bin") / PROGRAM, objects / PROGRAM)
+        write_changed(out / "share/qemu", {name: found[name].read_bytes() for name in FIRMWARE})
+
+    return product("qemu", content_key(base, patched), build)

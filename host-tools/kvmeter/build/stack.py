@@ -1,0 +1,84 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Everything that one choice of sources builds. Each part is built when it is first asked for."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from kvmeter.build import kernel, qemu
+from kvmeter.build.cache import content_key, data_directory, product, write_changed
+from kvmeter.build.initramfs import Initramfs
+from kvmeter.build.kvm_modules import build_kvm_modules
+from kvmeter.build.patch_queue import PatchQueue
+from kvmeter.build.programs import build_programs
+from kvmeter.build.requirements import require
+from kvmeter.build.sources import LINUX, QEMU, Source, pristine_source
+
+
+@dataclass(frozen=True)
+class Stack:
+    linux: str = "6.12"
+    qemu: str = "10.0"
+    linux_source: Path | None = None
+    qemu_source: Path | None = None
+    # Names of the .config fragments beside this module.
+    kernel_config: tuple[str, ...] = ("lab",)
+
+    def prepare(self) -> dict[str, str]:
+        """Find what is missing or does not apply, before minutes of building.
+
+        Returns the exact releases.
+        """
+        require(*kernel.TOOLS, *qemu.TOOLS, "busybox")
+        self.kvm_queue.patched_files(self.pristine_linux.tree)
+        self.qemu_queue.patched_files(self.pristine_qemu.tree)
+        return {"linux": self.pristine_linux.release, "qemu": self.pristine_qemu.release}
+
+    @cached_property
+    def pristine_linux(self) -> Source:
+        return pristine_source(LINUX, self.linux, self.linux_source)
+
+    @cached_property
+    def pristine_qemu(self) -> Source:
+        return pristine_source(QEMU, self.qemu, self.qemu_source)
+
+    @cached_property
+    def kvm_queue(self) -> PatchQueue:
+        return PatchQueue(data_directory("kvm-patches"), self.linux)
+
+    @cached_property
+    def qemu_queue(self) -> PatchQueue:
+        return PatchQueue(data_directory("qemu-patches"), self.qemu)
+
+    @cached_property
+    def kernel(self) -> kernel.Kernel:
+        return kernel.build_kernel(self.pristine_linux, self.kernel_config)
+
+    @cached_property
+    def patched_modules(self) -> Path:
+        return build_kvm_modules(self.kernel, self.kvm_queue)
+
+    @cached_property
+    def qemu_prefix(self) -> Path:
+        return qemu.build_qemu(self.pristine_qemu, self.qemu_queue)
+
+    @property
+    def qemu_program(self) -> Path:
+        return self.qemu_prefix / "bin" / qemu.PROGRAM
+
+    @cached_property
+    def bare_guests(self) -> Path:
+        return build_programs("bare guests", data_directory("guest-tests"), "bare")
+
+    @cached_property
+    def linux_programs(self) -> Path:
+        return build_programs("Linux guest programs", data_directory("guest-tests"), "linux")
+
+    @cached_property
+    def linux_initrd(self) -> Path:
+        root = Initramfs()
+        root.add_busybox()
+        root.add_program("init", self.linux_programs / "init")
+        root.add("bin", self.linux_programs / "bin")
+        files = {"initrd": root.to_bytes()}
+        return product("initrd", content_key(files), lambda d: write_changed(d, files)) / "initrd"

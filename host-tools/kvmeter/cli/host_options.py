@@ -1,0 +1,146 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The options that choose sources, a host and a guest."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from kvmeter.build.sources import LINUX, QEMU
+from kvmeter.build.stack import Stack
+from kvmeter.cli.options import PATH, Command, mebibytes, option_group
+from kvmeter.errors import KvmeterError
+from kvmeter.hosts.choose import HostChoice
+from kvmeter.hosts.kvm import KvmChoice, parse_parameters
+from kvmeter.report.counters_json import print_json
+from kvmeter.vm.image import own_guest
+from kvmeter.vm.names import parse_events, parse_features
+from kvmeter.vm.spec import GuestSpec
+
+
+def _stack(linux: str, qemu: str, linux_source: Path | None, qemu_source: Path | None) -> Stack:
+    for option, path in ((LINUX.option, linux_source), (QEMU.option, qemu_source)):
+        if path and not path.exists():
+            raise KvmeterError(f"{option} {path}: no such file or directory")
+    return Stack(linux, qemu, linux_source, qemu_source)
+
+
+build_options = option_group(
+    "stack",
+    _stack,
+    click.option("--linux", type=click.Choice(list(LINUX.packages)), default=Stack.linux),
+    click.option("--qemu", type=click.Choice(list(QEMU.packages)), default=Stack.qemu),
+    click.option("--linux-source", type=PATH, help="Your own tree or tarball, not Debian's."),
+    click.option("--qemu-source", type=PATH, help="Your own tree or tarball, not Debian's."),
+)
+
+
+def _host(stack: Stack, host: str, kvm: str | None, kvm_param: tuple[str, ...]) -> HostChoice:
+    return HostChoice(stack, host, KvmChoice(kvm, parse_parameters(kvm_param)))
+
+
+def host_options(command: Command) -> Command:
+    own = option_group(
+        "choice",
+        _host,
+        click.option(
+            "--host",
+            type=click.Choice(["auto", "native", "intel", "amd"]),
+            default="auto",
+            help="This machine or a lab. auto: this machine if it can, else the Intel lab.",
+        ),
+        click.option(
+            "--kvm",
+            type=click.Choice(["patched", "stock"]),
+            help="The KVM that a lab loads [patched]. On this machine it is only checked.",
+        ),
+        click.option(
+            "--kvm-param",
+            multiple=True,
+            metavar="NAME=VALUE",
+            help="A parameter of KVM's modules, such as ept=0. Repeatable.",
+        ),
+    )
+    return build_options(own(command))
+
+
+@dataclass(frozen=True)
+class GuestJob:
+    choice: HostChoice
+    spec: GuestSpec
+    dry_run: bool
+
+    def show(self, output: str) -> None:
+        """What --dry-run prints."""
+        spec = self.spec
+        argv = ["qemu-system-x86_64", *spec.options(str(spec.image), str(spec.initrd))]
+        kind = self.choice.resolve()
+        if output == "json":
+            print_json({"host": {"kind": kind}, "command": argv})
+        else:
+            print(shlex.join(argv))
+
+
+def _guest(
+    choice: HostChoice,
+    image: str,
+    cpu: str,
+    smp: int,
+    memory: str,
+    append: str,
+    initrd: Path | None,
+    trap: tuple[str, ...],
+    timing: bool,
+    mask: tuple[str, ...],
+    regions: bool,
+    dry_run: bool,
+) -> GuestJob:
+    traps = parse_events(",".join(trap)) if trap else ()
+    masked = parse_features(",".join(mask)) if mask else ()
+    memory_mib = mebibytes(memory)
+    if (traps or timing) and choice.kvm.variant == "stock":
+        raise KvmeterError(
+            f"{'--trap' if traps else '--timing'} needs the patched KVM: drop --kvm stock"
+        )
+    path, own_initrd = Path(image), None
+    if image.startswith("@") and not path.exists():
+        path, own_initrd = own_guest(choice.stack, image[1:])
+    spec = GuestSpec(
+        path,
+        initrd or own_initrd,
+        append,
+        cpu,
+        smp,
+        memory_mib=memory_mib,
+        traps=traps,
+        timing=timing,
+        mask=masked,
+        regions=regions,
+    )
+    spec.check()
+    return GuestJob(choice, spec, dry_run)
+
+
+def guest_options(command: Command) -> Command:
+    own = option_group(
+        "job",
+        _guest,
+        click.argument("image"),
+        click.option("--cpu", default=GuestSpec.cpu, show_default=True, help="QEMU's -cpu."),
+        click.option("--smp", type=click.IntRange(1, 255), default=1, help="vCPUs [1]"),
+        click.option("--memory", default=f"{GuestSpec.memory_mib}M", show_default=True),
+        click.option("--append", default="", help="The guest's command line."),
+        click.option("--initrd", type=PATH),
+        click.option(
+            "--trap",
+            multiple=True,
+            metavar="EVENTS",
+            help="Make cr3,invpcid,invlpg exit, to count them. Slows the guest.",
+        ),
+        click.option("--timing", is_flag=True, help="Time the host's handling of each exit."),
+        click.option("--mask", multiple=True, metavar="FEATURES", help="CPUID features to hide."),
+        click.option("--regions", is_flag=True, help="Let the guest mark regions to count."),
+        click.option("--dry-run", is_flag=True, help="Print QEMU's command line, and stop."),
+    )
+    return host_options(own(command))

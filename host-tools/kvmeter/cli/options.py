@@ -1,0 +1,67 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Groups of options that several commands take. Each reaches the command as one value."""
+
+import functools
+import inspect
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kvmeter.errors import KvmeterError
+
+Command = Callable[..., Any]
+Decorator = Callable[[Command], Command]
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def option_group(name: str, make: Command, *options: Decorator) -> Decorator:
+    """Add `options`, hand their values to `make`, and give the command its result as `name`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(**values: Any) -> Any:
+            made = make(**{key: values.pop(key) for key in inspect.signature(make).parameters})
+            return command(**values, **{name: made})
+
+        decorated: Command = wrapper
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < 1e9:
+        raise click.BadParameter(f"{text!r} is not a number of seconds above 0")
+    return value
+
+
+def mebibytes(text: str) -> int:
+    match = re.fullmatch(
+        r"(\d{1,9}(?:\.\d+)?) ?(?:([mg])(?:i?b)?)?", text.strip().lower(), re.ASCII
+    )
+    size = float(match[1]) * (1024 if match[2] == "g" else 1) if match else 0.0
+    if size < 1 or not size.is_integer():
+        raise KvmeterError(f"--memory {text!r} is not a size in whole MiB, such as 512M or 2G")
+    return int(size)
+
+
+format_option = click.option(
+    "--format", "output", type=click.Choice(["table", "json"]), default="table", show_default=True
+)
+
+
+def timeout_option(default: float | None, what: str) -> Decorator:
+    shown = f"{default:g}" if default else "none"
+    return click.option(
+        "--timeout", type=seconds, default=default, metavar="SECONDS", help=f"{what} [{shown}]"
+    )

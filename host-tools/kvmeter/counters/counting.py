@@ -1,0 +1,60 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Boot a guest, let it run to its end, and read what it did."""
+
+from dataclasses import dataclass
+
+from kvmeter.counters.qmp_source import QmpSource
+from kvmeter.counters.snapshot import Regions, Snapshot
+from kvmeter.errors import KvmeterError
+from kvmeter.hosts.base import Deadline, Host
+from kvmeter.vm.guest import Ending, Guest, start_guest
+from kvmeter.vm.spec import GuestSpec
+
+DEFAULT_SECONDS = 180.0
+
+
+@dataclass(frozen=True)
+class CountedRun:
+    ending: Ending
+    # None if the guest did not write to the exit port.
+    exit_code: int | None
+    console: str
+    console_lost_bytes: int
+    snapshot: Snapshot
+    regions: Regions
+
+
+def run_to_end(guest: Guest, spec: GuestSpec, until: str | None, seconds: float) -> CountedRun:
+    """However the guest ends, it is paused before its counters are read."""
+    ending = guest.wait(until, Deadline(seconds or None))
+    guest.qmp.execute("stop")
+    source = QmpSource(guest.qmp, guest.host.info)
+    snapshot = source.snapshot()
+    regions = source.regions() if spec.regions else Regions()
+    exit_code = guest.finish()
+    console = guest.console
+    if until and console.take(until):
+        ending = Ending.TEXT
+    return CountedRun(ending, exit_code, console.text, console.lost_bytes, snapshot, regions)
+
+
+def count(
+    host: Host, spec: GuestSpec, until: str | None = None, seconds: float = DEFAULT_SECONDS
+) -> CountedRun:
+    """A guest that hangs or resets is an error."""
+    with start_guest(host, spec) as guest:
+        run = run_to_end(guest, spec, until, seconds)
+    line = guest.console.last_line[:120]
+    printed = f"its last line was {line!r}" if line else "it printed nothing"
+    if run.ending is Ending.TIMEOUT:
+        awaited = f"neither exited nor printed {until!r}" if until else "did not exit"
+        raise KvmeterError(
+            f"the guest {awaited} within {seconds:g} s, and {printed}: "
+            "raise --timeout, or stop at some text with --until"
+        )
+    if run.ending is Ending.RESET:
+        raise KvmeterError(
+            f"the guest reset the machine, by a triple fault or a reboot, and {printed}: "
+            "use --until to stop it sooner, or kvmeter launch to let it go on"
+        )
+    return run

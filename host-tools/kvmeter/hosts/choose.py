@@ -1,0 +1,53 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Pick a host for a job, and bring it up."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from kvmeter.build.stack import Stack
+from kvmeter.errors import KvmeterError
+from kvmeter.hosts.base import Host
+from kvmeter.hosts.kvm import KvmChoice
+from kvmeter.hosts.lab import boot_lab
+from kvmeter.hosts.lab_image import standard_lab
+from kvmeter.hosts.native import NativeHost, native_obstacle
+from kvmeter.progress import log
+
+# What a lab needs for itself, beside its guest's memory.
+_LAB_MIB = 512
+
+
+@dataclass(frozen=True)
+class HostChoice:
+    stack: Stack = field(default_factory=Stack)
+    host: str = "auto"
+    kvm: KvmChoice = field(default_factory=KvmChoice)
+
+    def resolve(self) -> str:
+        """native, intel or amd."""
+        if self.host == "native" and (obstacle := native_obstacle(self.kvm)):
+            raise KvmeterError(f"this machine cannot be the host: {obstacle}; try --host intel")
+        if self.host != "auto":
+            return self.host
+        if obstacle := native_obstacle(replace(self.kvm, variant=self.kvm.variant or "patched")):
+            log.info("Using the Intel lab, not this machine: %s", obstacle)
+            return "intel"
+        log.info("Using this machine's own KVM")
+        return "native"
+
+
+@contextmanager
+def open_host(
+    choice: HostChoice, cpus: int = 1, memory_mib: int = 512, programs: tuple[Path, ...] = ()
+) -> Iterator[Host]:
+    """A host with room for a guest. A spinning vCPU can hang a lab that has fewer CPUs."""
+    kind = choice.resolve()
+    if kind == "native":
+        yield NativeHost(choice.stack)
+        return
+    spec = standard_lab(choice.stack, kind)
+    spec = replace(spec, cpus=cpus, memory_mib=memory_mib + _LAB_MIB, programs=programs)
+    with boot_lab(spec, choice.kvm) as lab:
+        yield lab

@@ -1,0 +1,227 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A lab: an emulated machine with VMX or SVM, in which the patched KVM really runs."""
+
+import itertools
+import os
+import re
+import shutil
+import socket
+import threading
+import time
+import tty
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path, PurePosixPath
+
+from kvmeter.build.qemu import PROGRAM
+from kvmeter.cleanup import owned_file, scratch_directory
+from kvmeter.errors import KvmeterError, unknown_name
+from kvmeter.hosts.base import Deadline, Host, Process
+from kvmeter.hosts.channel import LOST, Channel
+from kvmeter.hosts.emulators import EMULATORS, LOG
+from kvmeter.hosts.info import lab_info
+from kvmeter.hosts.kernel_log import KernelLog
+from kvmeter.hosts.kvm import KvmChoice
+from kvmeter.hosts.lab_image import QEMU_PREFIX, LabSpec, root_file_system
+from kvmeter.hosts.mailbox import DISK_BYTES, Mailbox
+from kvmeter.progress import log
+
+_BOOT_SECONDS = 300
+_BOOT_FAILURE = re.compile("Kernel panic|Failed to execute /init")
+_SLOWEST_BYTES_PER_SECOND = 200_000
+
+
+def _declared_parameters(module: Path) -> set[str]:
+    return {name.decode() for name in re.findall(rb"parmtype=(\w+):", module.read_bytes())}
+
+
+def kvm_commands(spec: LabSpec, kvm: KvmChoice) -> list[list[str]]:
+    """How to load a KVM. The kernel would ignore an unknown parameter, so we refuse it."""
+    variant = kvm.variant or "patched"
+    modules = ("kvm.ko", EMULATORS[spec.kind].kvm_module)
+    declared = {name: _declared_parameters(spec.kvm_modules[variant] / name) for name in modules}
+    known = sorted(set().union(*declared.values()))
+    for name, _ in kvm.parameters:
+        if name not in known:
+            raise unknown_name(f"parameter of {modules[1]}", name, known)
+    return [
+        ["insmod", f"/lib/kvm/{variant}/{module}"]
+        + [f"{name}={value}" for name, value in kvm.parameters if name in declared[module]]
+        for module in modules
+    ]
+
+
+class Lab(Host):
+    def __init__(self, spec: LabSpec, directory: Path, channel: Channel) -> None:
+        self.info = lab_info(spec.kind)
+        self.patience = 120
+        self.spec = spec
+        self._directory = directory
+        self._channel = channel
+        self._kernel_log = KernelLog(directory / "console")
+        self._workspaces = itertools.count(1)
+        self._kvm: list[list[str]] = []
+
+    @property
+    def qemu(self) -> str:
+        return f"{QEMU_PREFIX}/bin/{PROGRAM}"
+
+    def load_kvm(self, kvm: KvmChoice) -> None:
+        """Put this KVM in place of the one that is loaded. No guest may be running."""
+        commands = kvm_commands(self.spec, kvm)
+        if commands == self._kvm:
+            return
+        self._kvm = []
+        self.run(["rmmod", EMULATORS[self.spec.kind].kvm_module, "kvm"])
+        for command in commands:
+            self._must(command)
+        self._kvm = commands
+
+    @contextmanager
+    def workspace(self) -> Iterator[PurePosixPath]:
+        directory = PurePosixPath(f"/tmp/work{next(self._workspaces)}")
+        self._must(["mkdir", str(directory)])
+        try:
+            yield directory
+        except BaseException:
+            # The lab may be hung, so do not wait for it.
+            for end in self._channel.spawn(["/", "rm", "-rf", str(directory)])[1:3]:
+                end.close()
+            raise
+        self._must(["rm", "-rf", str(directory)])
+
+    def put(self, local: Path, target: PurePosixPath) -> None:
+        status = local.stat()
+        script = f'cat >"$0" && chmod {status.st_mode & 0o777:o} "$0"'
+        deadline = Deadline(self.patience + status.st_size / _SLOWEST_BYTES_PER_SECOND)
+        errors = bytearray()
+        with local.open("rb") as file, self._spawn(["/", "sh", "-c", script, str(target)]) as ends:
+            stdin, process = ends
+
+            def feed() -> None:
+                with suppress(OSError, ValueError):
+                    stdin.sendfile(file)
+                    stdin.shutdown(socket.SHUT_WR)
+
+            threading.Thread(target=feed, daemon=True).start()
+            result = self.wait(process, f"copying {local}", errors.extend, errors.extend, deadline)
+        if result:
+            raise KvmeterError(f"cannot copy {local} into the lab: {_one_line(errors)}")
+
+    def get(self, source: PurePosixPath, local: Path) -> None:
+        size = int(self._must(["stat", "-L", "-c", "%s", str(source)]))
+        deadline = Deadline(self.patience + size / _SLOWEST_BYTES_PER_SECOND)
+        errors = bytearray()
+        with local.open("wb") as file:
+            argv = ["cat", str(source)]
+            if self.stream(argv, PurePosixPath("/"), file.write, errors.extend, deadline):
+                raise KvmeterError(f"cannot copy {source} out of the lab: {_one_line(errors)}")
+
+    @contextmanager
+    def start(self, argv: Sequence[str], cwd: PurePosixPath) -> Iterator[Process]:
+        with self._spawn([str(cwd), *argv]) as (stdin, process):
+            stdin.shutdown(socket.SHUT_WR)
+            yield process
+
+    @contextmanager
+    def _spawn(self, words: list[str]) -> Iterator[tuple[socket.socket, Process]]:
+        number, stdio, stderr, status = self._channel.spawn(words)
+
+        def poll() -> int | None:
+            return self._answer(status) if status.done() else None
+
+        with stdio, stderr:
+            try:
+                yield stdio, Process(stdio.fileno(), stderr.fileno(), poll)
+            finally:
+                self._channel.kill(number)
+                # Its hold on KVM ends with it. A hung lab gets little time.
+                with suppress(TimeoutError):
+                    status.result(3)
+
+    def connect(self, path: PurePosixPath) -> socket.socket | None:
+        ours, theirs = socket.socketpair()
+        if self._answer(self._channel.connect(str(path), ours)):
+            theirs.close()
+            return None
+        return theirs
+
+    @contextmanager
+    def publish(self, path: PurePosixPath, local: Path) -> Iterator[None]:
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(str(local))
+            listener.listen()
+            with owned_file(local), self._channel.forward(listener, str(path)):
+                yield
+
+    def check(self) -> None:
+        if self._kernel_log.has_trouble():
+            time.sleep(2)  # for the rest of the report
+        if trouble := self._kernel_log.take_trouble():
+            first = trouble.splitlines()[0]
+            raise KvmeterError(f"the kernel of {self.info.description} warned: {first}", trouble)
+
+    def wait_for_boot(self) -> None:
+        deadline = Deadline(_BOOT_SECONDS)
+        while not self._channel.greeted.done():
+            if deadline.passed or _BOOT_FAILURE.search(self._kernel_log.tail()):
+                raise KvmeterError(f"{self.info.description} did not boot", self._kernel_log.tail())
+            time.sleep(0.05)
+        self._answer(self._channel.greeted)
+        # What the kernel says of the emulator as it boots is no fault of KVM's.
+        self._kernel_log.take_trouble()
+
+    def _answer(self, future: Future[int]) -> int:
+        with suppress(TimeoutError):
+            if (answer := future.result(self.patience)) != LOST:
+                return answer
+        emulator = (self._directory / LOG).read_text(errors="replace").splitlines()[-10:]
+        raise KvmeterError(
+            f"{self.info.description} has stopped answering",
+            "\n".join([self._kernel_log.tail(), *emulator]).strip(),
+        )
+
+    def _must(self, argv: list[str]) -> bytes:
+        result = self.run(argv)
+        if result.status:
+            raise KvmeterError(f"{' '.join(argv)} failed in the lab: {_one_line(result.stderr)}")
+        return result.stdout
+
+
+def _one_line(output: bytes | bytearray) -> str:
+    return " ".join(output.decode(errors="replace").split())
+
+
+@contextmanager
+def boot_lab(spec: LabSpec, kvm: KvmChoice) -> Iterator[Lab]:
+    emulator, description = EMULATORS[spec.kind], lab_info(spec.kind).description
+    if spec.cpus > emulator.max_cpus:
+        raise KvmeterError(f"{description} has at most {emulator.max_cpus} CPUs: lower --smp")
+    if spec.memory_mib > emulator.max_memory_mib:
+        raise KvmeterError(
+            f"{description} has at most {emulator.max_memory_mib} MiB for itself and its guest: "
+            "lower --memory"
+        )
+    kvm_commands(spec, kvm)
+    root = root_file_system(spec)
+    log.info("Booting %s", description)
+    with ExitStack() as stack:
+        directory = stack.enter_context(scratch_directory())
+        shutil.copyfile(spec.kernel, directory / "kernel")
+        (directory / "root").write_bytes(root)
+        (directory / "console").touch()
+        disk = stack.enter_context((directory / "disk").open("w+b"))
+        disk.truncate(DISK_BYTES)
+        doorbell, far_end = os.openpty()
+        stack.callback(os.close, doorbell)
+        stack.callback(os.close, far_end)
+        tty.setraw(far_end)
+        process = stack.enter_context(emulator.start(spec, directory, os.ttyname(far_end)))
+        channel = Channel(Mailbox(disk.fileno(), doorbell), lambda: process.poll() is None)
+        stack.callback(channel.close)
+        lab = Lab(spec, directory, channel)
+        lab.wait_for_boot()
+        lab.load_kvm(kvm)
+        yield lab
+        lab.check()

@@ -1,0 +1,82 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""What a lab is made of, and the root file system that it boots."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvmeter.build.initramfs import Initramfs
+from kvmeter.build.kvm_modules import MODULES
+from kvmeter.build.programs import build_programs
+from kvmeter.build.qemu import PROGRAM
+from kvmeter.build.stack import Stack
+from kvmeter.hosts.info import lab_mark
+
+QEMU_PREFIX = "/usr/local"
+
+
+@dataclass(frozen=True)
+class LabSpec:
+    kind: str
+    kernel: Path
+    # Directories with kvm.ko and the vendor modules, by the name of their variant.
+    kvm_modules: dict[str, Path]
+    # The patched QEMU. It runs the guests, and also the AMD lab itself.
+    qemu_prefix: Path
+    cpus: int = 1
+    memory_mib: int = 1024
+    # In the emulator's terms. None is the model that the lab is known to work with.
+    cpu_model: str | None = None
+    kernel_arguments: tuple[str, ...] = ()
+    # Loaded in this order at boot: what KVM depends on, and the disk's driver if it is a module.
+    boot_modules: tuple[Path, ...] = ()
+    # These land in /usr/bin, with their libraries.
+    programs: tuple[Path, ...] = ()
+    # Files, directories and more programs, by their place in the lab.
+    files: dict[str, Path] = field(default_factory=dict)
+
+    @property
+    def command_line(self) -> str:
+        # Level 5 lets warnings through to the console. Mitigations would only slow an emulator.
+        fixed = (
+            "console=ttyS0,115200 loglevel=5 mitigations=off printk.devkmsg=on cryptomgr.notests"
+        )
+        # Two emulated processors disagree on the TSC, and the watchdog would then distrust it.
+        return " ".join([fixed, "tsc=reliable", lab_mark(self.kind), *self.kernel_arguments])
+
+
+def standard_lab(stack: Stack, kind: str) -> LabSpec:
+    modules = {"patched": stack.patched_modules, "stock": stack.kernel.stock_modules}
+    needed = stack.kernel.kvm_dependencies
+    return LabSpec(kind, stack.kernel.image, modules, stack.qemu_prefix, boot_modules=needed)
+
+
+def build_agent() -> Path:
+    return build_programs("lab agent", Path(__file__).with_name("agent"))
+
+
+def _is_program(path: Path) -> bool:
+    return path.is_file() and os.access(path, os.X_OK)
+
+
+def root_file_system(spec: LabSpec) -> bytes:
+    root = Initramfs()
+    root.add_busybox()
+    root.add_directories("root")
+    root.add_program("init", build_agent() / "init")
+    root.add("bin/agent", build_agent() / "agent")
+    root.add(QEMU_PREFIX + "/share", spec.qemu_prefix / "share")
+    root.add_program(f"{QEMU_PREFIX}/bin/{PROGRAM}", spec.qemu_prefix / "bin" / PROGRAM)
+    # Marks the guests of a QEMU that is started by hand in the lab.
+    root.add_text("etc/qemu/qemu.conf", f'[chardev "{lab_mark(spec.kind)}"]\nbackend = "null"\n')
+    for variant, directory in spec.kvm_modules.items():
+        for name in MODULES:
+            root.add(f"lib/kvm/{variant}/{name}", directory / name)
+    for module in spec.boot_modules:
+        root.add(f"lib/boot/{module.name}", module)
+    root.add_text("etc/boot-modules", "".join(f"/lib/boot/{m.name}\n" for m in spec.boot_modules))
+    for program in spec.programs:
+        root.add_program(f"usr/bin/{program.name}", program)
+    for name, source in spec.files.items():
+        (root.add_program if _is_program(source) else root.add)(name, source)
+    return root.to_bytes()

@@ -1,0 +1,68 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Counters as JSON. Keys may be added; those that are here stay."""
+
+import json
+
+from kvmeter.analysis.histograms import percentile_bounds
+from kvmeter.counters import names
+from kvmeter.counters.counting import CountedRun
+from kvmeter.counters.snapshot import Regions, Snapshot, VcpuCounters
+
+FORMAT = 1
+Json = dict[str, object]
+
+
+def print_json(content: Json) -> None:
+    print(json.dumps({"format": FORMAT} | content, indent=2))
+
+
+def _vcpu(vcpu: VcpuCounters) -> Json:
+    histograms = vcpu.histograms
+    return {
+        "index": vcpu.index,
+        "coverage": {group: vcpu.coverage(group) for group in names.GROUPS},
+        "counters": vcpu.counters,
+        "histograms": histograms,
+        "percentiles_ns": {
+            name: {f"p{percent}": percentile_bounds(buckets, percent) for percent in (50, 99)}
+            for name, buckets in histograms.items()
+            if buckets and any(buckets)
+        },
+    }
+
+
+def snapshot_json(snapshot: Snapshot) -> Json:
+    return {
+        "host": snapshot.host.to_json(),
+        "clock": {True: "emulated", False: "hardware", None: "unknown"}[snapshot.host.emulated],
+        "epoch": snapshot.epoch,
+        "timestamp_ns": snapshot.timestamp_ns,
+        "interval_ns": snapshot.interval_ns,
+        "vcpus": [_vcpu(vcpu) for vcpu in snapshot.vcpus],
+    }
+
+
+def regions_json(regions: Regions) -> Json:
+    return {
+        "regions": [
+            {
+                "name": region.name,
+                "vcpu": region.marking_vcpu,
+                "passes": region.passes,
+                "vcpus": [_vcpu(vcpu) | {"exact": vcpu.exact} for vcpu in region.vcpus],
+            }
+            for region in regions.complete
+        ],
+        "regions_open": regions.open,
+        "regions_dropped": regions.dropped,
+    }
+
+
+def run_json(run: CountedRun) -> Json:
+    return snapshot_json(run.snapshot) | {
+        "ending": run.ending.value,
+        "exit_code": run.exit_code,
+        "console": run.console,
+        "console_lost_bytes": run.console_lost_bytes,
+        **regions_json(run.regions),
+    }

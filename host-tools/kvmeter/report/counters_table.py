@@ -1,0 +1,123 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Counters as tables: a row for each counter, a column for each vCPU."""
+
+from collections.abc import Sequence
+
+from kvmeter.analysis.histograms import percentile_bounds
+from kvmeter.counters import names
+from kvmeter.counters.snapshot import Coverage, Regions, Snapshot, VcpuCounters
+from kvmeter.hosts.info import HostInfo
+from kvmeter.report.terminal import duration, print_table, print_text
+
+Vcpus = Sequence[VcpuCounters]
+_COLUMNS = 4
+_EVENTS = {"cr3": "CR3 writes", "invpcid": "INVPCIDs", "invlpg": "INVLPGs"}
+# The classes of exit that a stock KVM counts. They overlap, and do not add up to exits.
+_STOCK_EXITS = (
+    *("halt_exits", "io_exits", "mmio_exits", "irq_exits", "irq_window_exits"),
+    *("nmi_window_exits", "signal_exits", "hypercalls", "pf_taken", "insn_emulation"),
+)
+
+
+def _total(vcpus: Vcpus, name: str) -> int:
+    return sum(vcpu.counter(name) or 0 for vcpu in vcpus)
+
+
+def cell(vcpus: Vcpus, name: str) -> str:
+    """The sum over some vCPUs, starred if it misses some of them or some of the time."""
+    if all(vcpu.counter(name) is None for vcpu in vcpus):
+        return "n/a"
+    group = names.GROUP_OF.get(name)
+    partial = group and any(vcpu.coverage(group) is not Coverage.FULL for vcpu in vcpus)
+    total = _total(vcpus, name)
+    return ("*" if partial else "") + (duration(total) if name.endswith("_ns") else f"{total:,}")
+
+
+def _busiest(vcpus: Vcpus, candidates: Sequence[str]) -> list[str]:
+    return sorted((n for n in candidates if _total(vcpus, n)), key=lambda n: -_total(vcpus, n))
+
+
+def _print_rows(title: str, vcpus: Vcpus, rows: Sequence[tuple[str, str] | None]) -> None:
+    """Each row is a label and a counter."""
+    columns = [(f"vCPU {v.index}" + ("" if v.exact else " (approx.)"), [v]) for v in vcpus]
+    if len(vcpus) > 1:
+        columns.insert(0, ("all", list(vcpus)))
+    for first in range(0, len(columns), _COLUMNS + 1):
+        shown = columns[first : first + _COLUMNS + 1]
+        print_text()
+        print_table(
+            [title, *(heading for heading, _ in shown)],
+            (row and [row[0], *(cell(some, row[1]) for _, some in shown)] for row in rows),
+        )
+
+
+def _print_counts(vcpus: Vcpus) -> None:
+    reasons = sorted({name for vcpu in vcpus for name in vcpu.exit_reasons})
+    rows: list[tuple[str, str] | None] = [("exits", "exits")]
+    for name in _busiest(vcpus, reasons or _STOCK_EXITS):
+        rows.append((f"  {name}", name))
+        if _total(vcpus, induced := name.replace("exit_", "induced_exits_")) and induced != name:
+            rows.append(("    of which induced by traps", induced))
+    rows.append(None)
+    for group in _EVENTS:
+        rows += [
+            (f"  {n}" if n.startswith("cr3_") and n != "cr3_writes" else n, n)
+            for n in names.GROUPS[group]
+        ]
+    _print_rows("counter", vcpus, rows)
+
+
+def _percentile(buckets: Sequence[int], percent: int) -> str:
+    low, high = percentile_bounds(buckets, percent) or (0, 0)
+    return f">= {duration(low)}" if high is None else f"< {duration(high)}"
+
+
+def _print_times(vcpus: Vcpus, host: HostInfo) -> None:
+    label = {True: "EMULATED time", False: "host time", None: "time, maybe emulated"}[host.emulated]
+    handling = _busiest(vcpus, [f"{name}_ns" for name in names.EXITS])
+    _print_rows(label, vcpus, [*((n, n) for n in handling), None, *((n, n) for n in names.AWAY)])
+    rows = []
+    for exit_class, name in names.HISTOGRAMS.items():
+        observed = [buckets for vcpu in vcpus if (buckets := vcpu.histogram(name))]
+        if any(merged := [sum(column) for column in zip(*observed, strict=True)]):
+            percentiles = [_percentile(merged, percent) for percent in (50, 99)]
+            rows.append([exit_class, f"{sum(merged):,}", *percentiles])
+    print_text()
+    print_table([f"{label} per exit", "timed exits", "p50", "p99"], rows)
+
+
+def _notes(vcpus: Vcpus) -> list[str]:
+    if not any(vcpu.exit_reasons for vcpu in vcpus):
+        return ["n/a: this KVM lacks the kvmeter patches. Its own classes of exit overlap."]
+    states = {group: {vcpu.coverage(group) for vcpu in vcpus} for group in names.GROUPS}
+    notes = []
+    if unseen := [group for group in _EVENTS if Coverage.NONE in states[group]]:
+        notes.append(
+            f"n/a: not observed. Under EPT or NPT, {', '.join(_EVENTS[g] for g in unseen)} "
+            f"exit only when trapped ({','.join(unseen)})."
+        )
+    if any(Coverage.PARTIAL in seen or len(seen) > 1 for seen in states.values()):
+        notes.append("*: observed for only part of the time, or on only some vCPUs.")
+    return notes
+
+
+def print_vcpus(vcpus: Vcpus, host: HostInfo) -> None:
+    _print_counts(vcpus)
+    if any(v.coverage("timing") in (Coverage.FULL, Coverage.PARTIAL) for v in vcpus):
+        _print_times(vcpus, host)
+    if notes := _notes(vcpus):
+        print_text("\n" + "\n".join(notes))
+
+
+def print_snapshot(snapshot: Snapshot) -> None:
+    print_text(f"Host: {snapshot.host.description}")
+    print_vcpus(snapshot.vcpus, snapshot.host)
+
+
+def print_regions(regions: Regions, host: HostInfo) -> None:
+    for region in regions.complete:
+        passes = "1 pass" if region.passes == 1 else f"{region.passes:,} passes"
+        print_text(f'\nRegion "{region.name}", marked by vCPU {region.marking_vcpu}, {passes}')
+        print_vcpus(region.vcpus, host)
+    if regions.open or regions.dropped:
+        print_text(f"\nRegions not shown: {regions.open} still open, {regions.dropped} dropped.")

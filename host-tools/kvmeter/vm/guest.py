@@ -1,0 +1,144 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Start a guest on a host, and follow it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from enum import Enum
+from pathlib import Path, PurePosixPath
+
+from kvmeter.errors import KvmeterError
+from kvmeter.hosts.base import Deadline, Host, Process, Sink
+from kvmeter.progress import log
+from kvmeter.vm.console import Console
+from kvmeter.vm.qmp import DisconnectedError, Qmp, qmp_over
+from kvmeter.vm.spec import GuestSpec
+
+# A monitor takes one client, so kvmeter has its own and leaves the other to the user.
+_OWN_MONITOR, _USER_MONITOR = "own.qmp", "user.qmp"
+
+
+class Ending(Enum):
+    TEXT = "text"
+    EXIT = "exit"
+    RESET = "reset"
+    TIMEOUT = "timeout"
+
+
+class Guest:
+    qmp: Qmp
+
+    def __init__(self, host: Host, directory: PurePosixPath, process: Process, console: Console):
+        self.host = host
+        self.console = console
+        self._directory = directory
+        self._process = process
+        self._messages = Console()
+        self._status: int | None = None
+
+    def _pump(self, seconds: float) -> None:
+        self._status = self._process.pump(self.console.write, self._messages.write, seconds)
+        self.host.check()
+
+    def _drain(self) -> int:
+        deadline = Deadline(self.host.patience)
+        while self._status is None:
+            if deadline.passed:
+                raise KvmeterError(f"QEMU did not stop within {deadline.seconds:g} s")
+            self._pump(0.1)
+        return self._status
+
+    def _complaints(self) -> list[str]:
+        lines = self._messages.text.splitlines()
+        return [line.removeprefix(f"{Path(self.host.qemu).name}: ") for line in lines if line]
+
+    def _failure(self, what: str) -> KvmeterError:
+        lines = self._complaints()
+        errors = [line for line in lines if "warning:" not in line] or lines
+        return KvmeterError(f"{what}: {errors[0] if errors else f'status {self._status}'}")
+
+    def _attach(self, stack: ExitStack) -> None:
+        deadline = Deadline(self.host.patience)
+        while not (connection := self.host.connect(self._directory / _OWN_MONITOR)):
+            self._pump(0.2)
+            if self._status is not None:
+                raise self._failure("QEMU did not start")
+            if deadline.passed:
+                raise KvmeterError(f"QEMU did not start within {deadline.seconds:g} s")
+        try:
+            self.qmp = stack.enter_context(qmp_over(connection, "QEMU", self.host.patience))
+        except DisconnectedError:
+            self._drain()
+            raise self._failure("QEMU did not start") from None
+        self._pump(0)
+        for line in self._complaints():
+            log.info("QEMU: %s", line)
+
+    @contextmanager
+    def publish_qmp(self, local: Path) -> Iterator[None]:
+        """Offer an ordinary QMP socket on this machine."""
+        with self.host.publish(self._directory / _USER_MONITOR, local):
+            yield
+
+    def wait(self, until: str | None, deadline: Deadline) -> Ending:
+        """Follow the guest until it prints `until`, stops by itself, or runs out of time."""
+        while True:
+            self._pump(0.05)
+            if until and self.console.take(until):
+                return Ending.TEXT
+            for event in self.qmp.events():
+                if event["event"] == "SHUTDOWN":
+                    return Ending.RESET if event["data"]["reason"] == "guest-reset" else Ending.EXIT
+            if "KVM internal error" in self._messages.text or "KVM: " in self._messages.text:
+                raise self._failure("KVM could not go on with the guest")
+            if self._status is not None:
+                if self._status < 0 or (self._status % 2 == 0 and self._status):
+                    raise self._failure("QEMU died")
+                return Ending.EXIT
+            if deadline.passed:
+                return Ending.TIMEOUT
+
+    def finish(self) -> int | None:
+        """End QEMU. Returns the code that the guest wrote to the exit port, if it did."""
+        with suppress(DisconnectedError):
+            self.qmp.execute("quit")
+        status = self._drain()
+        if status < 0:
+            raise self._failure("QEMU died")
+        return status // 2 if status % 2 else None
+
+
+def command_line(qemu: str, spec: GuestSpec, marks: list[str], one_boot: bool) -> list[str]:
+    """With `one_boot`, an exit or a reset pauses the VM, which keeps its counters readable."""
+    monitors = (f"unix:{name},server=on,wait=off" for name in (_USER_MONITOR, _OWN_MONITOR))
+    return [
+        qemu,
+        "-S",
+        *(word for monitor in monitors for word in ("-qmp", monitor)),
+        *(("-no-reboot", "-no-shutdown") if one_boot else ()),
+        *marks,
+        *spec.options(),
+    ]
+
+
+@contextmanager
+def start_guest(
+    host: Host,
+    spec: GuestSpec,
+    *,
+    one_boot: bool = True,
+    paused: bool = False,
+    serial: Sink | None = None,
+    qemu: str | None = None,
+) -> Iterator[Guest]:
+    spec.check()
+    with ExitStack() as stack:
+        directory = stack.enter_context(host.workspace())
+        for name, path in spec.files.items():
+            host.put(path, directory / name)
+        argv = command_line(qemu or host.qemu, spec, host.guest_marks, one_boot)
+        process = stack.enter_context(host.start(argv, directory))
+        guest = Guest(host, directory, process, Console(serial))
+        guest._attach(stack)
+        if not paused:
+            guest.qmp.execute("cont")
+        yield guest

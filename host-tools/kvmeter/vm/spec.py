@@ -1,0 +1,64 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""What a guest is, and the QEMU options that make it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvmeter.vm.image import image_kind, read_start
+
+
+@dataclass(frozen=True)
+class GuestSpec:
+    image: Path
+    initrd: Path | None = None
+    append: str = ""
+    cpu: str = "host"
+    smp: int = 1
+    # Room for hot-plugged vCPUs.
+    max_cpus: int | None = None
+    memory_mib: int = 256
+    traps: tuple[str, ...] = ()
+    timing: bool = False
+    mask: tuple[str, ...] = ()
+    regions: bool = False
+    qemu_options: tuple[str, ...] = ()
+
+    def check(self) -> None:
+        image_kind(self.image)
+        if self.initrd:
+            read_start(self.initrd, "the initrd")
+
+    @property
+    def files(self) -> dict[str, Path]:
+        """What QEMU reads, by the name that it has in QEMU's working directory."""
+        return {"image": self.image} | ({"initrd": self.initrd} if self.initrd else {})
+
+    def _accelerator(self) -> str:
+        properties = {
+            "traps": ":".join(self.traps),
+            "timing": "on" if self.timing else "",
+            "cpuid-mask": ":".join(self.mask),
+        }
+        return ",".join(["kvm", *(f"x-kvmeter-{k}={v}" for k, v in properties.items() if v)])
+
+    def _kernel_arguments(self) -> str:
+        if image_kind(self.image) == "linux" and "console=" not in self.append:
+            return f"console=ttyS0 {self.append}".strip()
+        return self.append
+
+    def options(self, image: str = "image", initrd: str = "initrd") -> list[str]:
+        """The machine of kvm-unit-tests, with COM1 on standard output."""
+        append = self._kernel_arguments()
+        return [
+            *("-nodefaults", "-no-user-config", "-display", "none", "-serial", "stdio"),
+            *("-accel", self._accelerator(), "-cpu", self.cpu, "-m", str(self.memory_mib)),
+            *("-smp", f"{self.smp},maxcpus={self.max_cpus or self.smp}"),
+            *("-global", "kvm-pit.lost_tick_policy=discard"),
+            *("-device", "pc-testdev", "-device", "pci-testdev"),
+            *("-device", "isa-debug-exit,iobase=0xf4,iosize=4"),
+            *(("-device", "x-kvmeter-marker") if self.regions else ()),
+            *("-kernel", image),
+            *(("-initrd", initrd) if self.initrd else ()),
+            *(("-append", append) if append else ()),
+            *self.qemu_options,
+        ]
