@@ -81,7 +81,7 @@ static void counted_events(void)
 	REPEAT(41)
 		rdmsr(MSR_APIC_BASE);
 	REPEAT(43)
-		wrmsr(MSR_STAR, 0);
+		wrmsr(MSR_MCG_STATUS, 0);
 }
 
 static void decoys(void)

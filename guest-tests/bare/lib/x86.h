@@ -27,6 +27,7 @@ typedef unsigned long u64;
 #define CR4_PKE BIT(22)
 
 #define MSR_APIC_BASE 0x1b
+#define MSR_MCG_STATUS 0x17a
 #define MSR_TSC_DEADLINE 0x6e0
 #define MSR_X2APIC_LVT_TIMER 0x832
 #define MSR_X2APIC_ICR 0x830

@@ -13,7 +13,7 @@ import click
 from kvmeter.errors import KvmeterError, unknown_name
 from kvmeter.progress import show_progress
 
-_COMMANDS = ("build", "count", "launch", "stat", "trap", "cpuid", "lab", "patches")
+_COMMANDS = ("build", "count", "launch", "stat", "trap", "cpuid", "test", "bench", "lab", "patches")
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 

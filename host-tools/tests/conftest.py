@@ -1,0 +1,86 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Tests that ask for the same lab run one after another, in one boot of it."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+from hypothesis import settings
+from kvmeter.build.stack import Stack
+from kvmeter.cleanup import scratch_directory
+from kvmeter.hosts.kvm import KvmChoice
+from kvmeter.hosts.lab import boot_lab
+from kvmeter.hosts.lab_image import standard_lab
+
+settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
+settings.load_profile("quick")
+
+# A second CPU halves the speed of Bochs, so only the tests that need it get it.
+LABS = {"intel": ("intel", 1), "intel-smp": ("intel", 2), "amd": ("amd", 2)}
+_booted = {}
+_open = ExitStack()
+
+
+def lab_name(item):
+    return item.callspec.params.get("lab") if hasattr(item, "callspec") else None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    order = [*LABS, None]
+    items.sort(key=lambda item: order.index(lab_name(item)))
+    for item in items:
+        if name := lab_name(item):
+            item.add_marker(pytest.mark.xdist_group(name))
+
+
+def _close_lab():
+    _booted.clear()
+    _open.close()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except BaseException:
+        # A failure may have left the lab hung, which is not the next test's fault.
+        _close_lab()
+        raise
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    try:
+        return (yield)
+    finally:
+        # An idle Bochs still takes a whole core.
+        if nextitem is None or lab_name(nextitem) != lab_name(item):
+            _close_lab()
+
+
+@pytest.fixture(scope="session")
+def stack():
+    return Stack()
+
+
+@pytest.fixture
+def lab(request, stack):
+    """A lab with the patched KVM loaded. Choose it with `in_labs`."""
+    if request.param not in _booted:
+        kind, cpus = LABS[request.param]
+        spec = replace(standard_lab(stack, kind), cpus=cpus)
+        _booted[request.param] = _open.enter_context(boot_lab(spec, KvmChoice()))
+    booted = _booted[request.param]
+    booted.load_kvm(KvmChoice())
+    yield booted
+    if _booted:
+        booted.check()
+
+
+@pytest.fixture
+def short_path():
+    """Like tmp_path, but short enough for the path of a socket."""
+
+    with scratch_directory() as directory:
+        yield directory

@@ -1,0 +1,63 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""What several test modules share."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from kvmeter.build.stack import Stack
+from kvmeter.hosts.base import Deadline
+from kvmeter.hosts.kvm import KvmChoice, parse_parameters
+from kvmeter.vm.guest import Ending
+from kvmeter.vm.image import own_guest
+from kvmeter.vm.spec import GuestSpec
+
+KVMETER = str(Path(sys.executable).with_name("kvmeter"))
+ALL_TRAPS = ("cr3", "invpcid", "invlpg")
+# Generous, since the tests share their cores. Only a hang should reach it.
+PATIENCE = 400
+
+
+def in_labs(*names):
+    """Run a test in each of these: intel, intel-smp (two CPUs) and amd (two CPUs)."""
+    return pytest.mark.parametrize("lab", names, indirect=True)
+
+
+def load_kvm(lab, *parameters, variant=None):
+    lab.load_kvm(KvmChoice(variant, parse_parameters(parameters)))
+
+
+def shadow_paging(lab):
+    return {"intel": "ept=0", "amd": "npt=0"}[lab.info.kind]
+
+
+def guest_spec(name, append="", **options):
+    return GuestSpec(*own_guest(Stack(), name), append, **options)
+
+
+def wait_for(guest, text):
+    assert guest.wait(text, Deadline(PATIENCE)) is Ending.TEXT, guest.console.text
+
+
+def wait_until(condition, what):
+    deadline = Deadline(PATIENCE)
+    while not condition():
+        assert not deadline.passed, f"gave up waiting for {what}"
+        time.sleep(0.05)
+
+
+def kvmeter(*arguments, **options):
+    argv = [KVMETER, *map(str, arguments)]
+    return subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE, **options)
+
+
+def assert_refused(result, *fragments):
+    """Status 2, nothing on the output, and a last line that names the cause."""
+    assert (result.returncode, result.stdout) == (2, ""), result.stderr
+    assert "Traceback" not in result.stderr
+    line = result.stderr.splitlines()[-1]
+    assert line.startswith("kvmeter: ")
+    for fragment in fragments:
+        assert str(fragment) in line
