@@ -3,13 +3,22 @@ BIN := .venv/bin
 # The queue that worktree, refresh and export act on: kvm or qemu.
 QUEUE ?= kvm
 
-.PHONY: run test build lint bench stress worktree refresh export clean setup
+.PHONY: run test test-all build lint bench stress worktree refresh export clean setup
 
 run: build
 	@$(BIN)/python host-tools/scripts/first_run.py
 
 test: build lint
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+test-all: build lint
+	$(BIN)/pytest -n 2 --dist loadgroup -m ''
+
+stress: build
+	$(BIN)/pytest -n 2 --dist loadgroup host-tools/tests/lab/test_stress.py --debug-kernel --flips 2000
+
+bench: build
+	@$(BIN)/python host-tools/scripts/observer_costs.py
 
 build: setup
 	@$(BIN)/kvmeter build >/dev/null

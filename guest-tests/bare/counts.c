@@ -16,10 +16,14 @@ static u64 second_pml4[512] __attribute__((aligned(PAGE_SIZE)));
 static bool pcid, can_invpcid, intel;
 static int wrong_faults;
 
-static void expect(int vector, int actual)
-{
-	wrong_faults += vector != actual;
-}
+#define expect(wanted, actual)                                                  \
+	do {                                                                    \
+		int got = (actual);                                             \
+		if (got != (wanted)) {                                          \
+			printf("INFO: %s is %d, not %d\n", #actual, got, wanted); \
+			wrong_faults++;                                         \
+		}                                                               \
+	} while (0)
 
 static void load_cr3(u64 value)
 {
@@ -39,16 +43,6 @@ static void invpcid_of_pcid(u64 number)
 static void invpcid_of_address(u64 address)
 {
 	invpcid(INVPCID_ADDRESS, 0, address);
-}
-
-static void hypercall(void)
-{
-	u64 unknown_call = 0;
-
-	if (intel)
-		asm volatile("vmcall" : "+a"(unknown_call));
-	else
-		asm volatile("vmmcall" : "+a"(unknown_call));
 }
 
 static void counted_events(void)
@@ -75,7 +69,7 @@ static void counted_events(void)
 	REPEAT(29)
 		cpuid(0, EAX);
 	REPEAT(31)
-		hypercall();
+		hypercall(intel);
 	REPEAT(37)
 		inb(PIC_MASK_PORT);
 	REPEAT(41)

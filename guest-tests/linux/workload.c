@@ -9,6 +9,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "marker.h"
+
 #define PAGE 4096
 
 static void call_getppid(long count)
@@ -61,6 +63,13 @@ static void check_memory(long count)
 	}
 }
 
+/* Dies of SIGSEGV, unless the process has been given I/O permission. */
+static void access_port(long count)
+{
+	while (count--)
+		marker_present();
+}
+
 static const struct {
 	const char *name;
 	void (*run)(long count);
@@ -68,6 +77,7 @@ static const struct {
 	{ "getppid", call_getppid },
 	{ "unmap", map_and_unmap },
 	{ "check-memory", check_memory },
+	{ "port-access", access_port },
 };
 
 int main(int argc, char **argv)

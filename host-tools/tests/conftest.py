@@ -21,6 +21,15 @@ _booted = {}
 _open = ExitStack()
 
 
+pytest.register_assert_rewrite("checks", "support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--flips", type=int, default=200, help="how often the stress test switches")
+    parser.addoption("--seed", type=int, default=1, help="of the stress test's choices")
+    parser.addoption("--debug-kernel", action="store_true", help="labs with KASAN and lockdep")
+
+
 def lab_name(item):
     return item.callspec.params.get("lab") if hasattr(item, "callspec") else None
 
@@ -65,10 +74,12 @@ def stack():
 
 
 @pytest.fixture
-def lab(request, stack):
+def lab(request, stack, pytestconfig):
     """A lab with the patched KVM loaded. Choose it with `in_labs`."""
     if request.param not in _booted:
         kind, cpus = LABS[request.param]
+        if pytestconfig.getoption("debug_kernel"):
+            stack = replace(stack, kernel_config=("lab", "debug"))
         spec = replace(standard_lab(stack, kind), cpus=cpus)
         _booted[request.param] = _open.enter_context(boot_lab(spec, KvmChoice()))
     booted = _booted[request.param]

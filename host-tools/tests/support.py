@@ -48,6 +48,16 @@ def wait_until(condition, what):
         time.sleep(0.05)
 
 
+def hmp(guest, command):
+    return guest.qmp.execute("human-monitor-command", {"command-line": command}).strip()
+
+
+def plug_vcpu(guest):
+    slots = guest.qmp.execute("query-hotpluggable-cpus")
+    free = next(slot for slot in reversed(slots) if "qom-path" not in slot)
+    guest.qmp.execute("device_add", {"driver": free["type"], "id": "plugged", **free["props"]})
+
+
 def kvmeter(*arguments, **options):
     argv = [KVMETER, *map(str, arguments)]
     return subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE, **options)

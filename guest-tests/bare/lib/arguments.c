@@ -6,6 +6,14 @@
 /* Stored by start.S. */
 u32 multiboot_info;
 
+u64 memory_size(void)
+{
+	const u32 *info = (const u32 *)(u64)multiboot_info;
+
+	/* KiB above the first MiB. */
+	return (info[2] + 1024ul) * 1024;
+}
+
 static const char *command_line(void)
 {
 	const u32 *info = (const u32 *)(u64)multiboot_info;

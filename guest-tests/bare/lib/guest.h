@@ -22,10 +22,12 @@ int report_summary(void);
 __attribute__((noreturn)) void exit(int code);
 __attribute__((noreturn)) void halt_forever(void);
 
-/* arguments.c: the words of -append. */
+/* arguments.c: what the boot loader says, such as the words of -append. */
 bool has_argument(const char *word);
 /* The number in a word such as "name=12". */
 u64 number_argument(const char *name, u64 otherwise);
+/* In bytes, up to the first hole. */
+u64 memory_size(void);
 
 /* cpus.c. A CPU's number is its APIC id, and its vCPU index. */
 int cpu_count(void);

@@ -19,7 +19,6 @@ typedef unsigned long u64;
 #define CR3_NOFLUSH BIT(63)
 #define CR4_MCE BIT(6)
 #define CR4_UMIP BIT(11)
-#define CR4_VMXE BIT(13)
 #define CR4_FSGSBASE BIT(16)
 #define CR4_PCIDE BIT(17)
 #define CR4_SMEP BIT(20)
@@ -28,10 +27,7 @@ typedef unsigned long u64;
 
 #define MSR_APIC_BASE 0x1b
 #define MSR_MCG_STATUS 0x17a
-#define MSR_TSC_DEADLINE 0x6e0
-#define MSR_X2APIC_LVT_TIMER 0x832
 #define MSR_X2APIC_ICR 0x830
-#define MSR_EFER 0xc0000080
 #define MSR_STAR 0xc0000081
 #define MSR_LSTAR 0xc0000082
 #define MSR_GS_BASE 0xc0000101
@@ -101,6 +97,17 @@ static inline void invpcid(u64 type, u64 pcid, u64 address)
 static inline void invlpg(u64 address)
 {
 	asm volatile("invlpg (%0)" : : "r"(address) : "memory");
+}
+
+/* One that KVM does not know, and so returns from at once. */
+static inline void hypercall(bool intel)
+{
+	u64 number = 0;
+
+	if (intel)
+		asm volatile("vmcall" : "+a"(number));
+	else
+		asm volatile("vmmcall" : "+a"(number));
 }
 
 static inline u64 rdmsr(u32 msr)

@@ -28,8 +28,10 @@ def data_directory(name: str) -> Path:
     return installed if installed.is_dir() else package.parents[1] / name
 
 
-def read_tree(directory: Path) -> dict[str, bytes]:
-    paths = sorted(path for path in directory.rglob("*") if path.is_file())
+def read_tree(directory: Path, *parts: str) -> dict[str, bytes]:
+    """The files below `directory`, or below those of its subdirectories that are named."""
+    roots = [directory / part for part in parts] or [directory]
+    paths = sorted(path for root in roots for path in root.rglob("*") if path.is_file())
     return {str(path.relative_to(directory)): path.read_bytes() for path in paths}
 
 

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The kernel of the labs and the Linux guest, built from unpatched source."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from kvmeter.build.sources import Source
 from kvmeter.build.steps import JOBS, Step
 from kvmeter.errors import KvmeterError
 
+_OPTION = re.compile(r"CONFIG_|# CONFIG_\w+ is not set")
 TOOLS = ("gcc", "make", "bc", "bison", "flex", "lz4", "perl", "pkg-config", "libelf")
 
 
@@ -34,7 +36,7 @@ class Kernel:
 
 def _options(fragments: tuple[str, ...]) -> list[str]:
     texts = (Path(__file__).with_name(f"{name}.config").read_text() for name in fragments)
-    return [line for text in texts for line in text.splitlines() if line.startswith("CONFIG_")]
+    return [line for text in texts for line in text.splitlines() if _OPTION.match(line)]
 
 
 def build_kernel(source: Source, fragments: tuple[str, ...]) -> Kernel:

@@ -35,8 +35,7 @@ def modules_from(kernel: Kernel, patched_files: Files) -> Path:
     def build(out: Path) -> None:
         pristine = kernel.source.tree
         files = {name: (pristine / name).read_bytes() for name in _TRACE_HEADERS}
-        for directory in _SOURCE_DIRECTORIES:
-            files |= {f"{directory}/{n}": c for n, c in read_tree(pristine / directory).items()}
+        files |= read_tree(pristine, *_SOURCE_DIRECTORIES)
         with locked(f"kvm-work-{kernel.key}") as work:
             step = Step("Building the patched KVM modules", work)
             overlay = work / "tree"

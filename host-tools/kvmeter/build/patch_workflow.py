@@ -19,6 +19,8 @@ from kvmeter.cleanup import scratch_directory
 from kvmeter.errors import KvmeterError
 
 BASE_TAG = "pristine"
+# What the queue was when the work tree was opened or last written back.
+_QUEUE_KEY = ".git/kvmeter-queue"
 _STABLE_FORMAT = ("--zero-commit", "--no-signature", "--no-renames", "--abbrev=12")
 
 
@@ -55,6 +57,7 @@ def open_work_tree(queue: PatchQueue, source: Source, tree: Path) -> None:
     tree.parent.mkdir(parents=True, exist_ok=True)
     subprocess.run(["cp", "-a", "--reflink=auto", source.tree, tree], check=True)
     _commit_queue(queue, source, tree)
+    (tree / _QUEUE_KEY).write_text(queue.key)
 
 
 @contextmanager
@@ -104,12 +107,17 @@ def queue_files(tree: Path, series: str) -> dict[str, bytes]:
 
 
 def refresh(queue: PatchQueue, tree: Path) -> None:
-    if not (tree / ".git").exists():
+    if not (tree / _QUEUE_KEY).exists():
         raise KvmeterError(f"{tree} is not a work tree: open one first")
     if pending := git(tree, "status", "--porcelain"):
         raise KvmeterError(f"{tree} has uncommitted changes: commit them first", pending.decode())
     if git(tree, "branch", "--show-current").strip() == b"":
         raise KvmeterError(f"{tree} is on no branch: finish the rebase first")
+    if (tree / _QUEUE_KEY).read_text() != queue.key:
+        raise KvmeterError(
+            f"{queue.root} has changed since {tree} was opened, and a refresh would undo that: "
+            "open a new work tree, and carry your commits over to it"
+        )
     files = queue_files(tree, queue.series)
     release = git(tree, "log", "-1", "--format=%s", BASE_TAG).split()[-1]
     files[f"{queue.series}/base"] = release + b"\n"
@@ -124,6 +132,7 @@ def refresh(queue: PatchQueue, tree: Path) -> None:
         owned = [f"{queue.series}/{patch.name}", *(f"files/{name}" for name in patch.new_files)]
         for name in set(owned) - files.keys() - shared:
             (queue.root / name).unlink()
+    (tree / _QUEUE_KEY).write_text(PatchQueue(queue.root, queue.series).key)
 
 
 def export(queue: PatchQueue, source: Source, out: Path) -> list[Path]:

@@ -12,6 +12,7 @@ from kvmeter.build.kvm_modules import build_kvm_modules
 from kvmeter.build.patch_queue import PatchQueue
 from kvmeter.build.programs import build_programs
 from kvmeter.build.requirements import require
+from kvmeter.build.selftest import build_selftest
 from kvmeter.build.sources import LINUX, QEMU, Source, pristine_source
 
 
@@ -59,6 +60,10 @@ class Stack:
         return build_kvm_modules(self.kernel, self.kvm_queue)
 
     @cached_property
+    def selftest(self) -> Path:
+        return build_selftest(self.pristine_linux, self.kvm_queue)
+
+    @cached_property
     def qemu_prefix(self) -> Path:
         return qemu.build_qemu(self.pristine_qemu, self.qemu_queue)
 
@@ -74,11 +79,14 @@ class Stack:
     def linux_programs(self) -> Path:
         return build_programs("Linux guest programs", data_directory("guest-tests"), "linux")
 
-    @cached_property
-    def linux_initrd(self) -> Path:
+    def linux_root(self) -> Initramfs:
         root = Initramfs()
         root.add_busybox()
         root.add_program("init", self.linux_programs / "init")
         root.add("bin", self.linux_programs / "bin")
-        files = {"initrd": root.to_bytes()}
+        return root
+
+    @cached_property
+    def linux_initrd(self) -> Path:
+        files = {"initrd": self.linux_root().to_bytes()}
         return product("initrd", content_key(files), lambda d: write_changed(d, files)) / "initrd"

@@ -24,6 +24,8 @@ class HostChoice:
     stack: Stack = field(default_factory=Stack)
     host: str = "auto"
     kvm: KvmChoice = field(default_factory=KvmChoice)
+    # Whether "auto" should pass over a machine with a stock KVM, unless that is asked for.
+    needs_patches: bool = True
 
     def resolve(self) -> str:
         """native, intel or amd."""
@@ -31,7 +33,8 @@ class HostChoice:
             raise KvmeterError(f"this machine cannot be the host: {obstacle}; try --host intel")
         if self.host != "auto":
             return self.host
-        if obstacle := native_obstacle(replace(self.kvm, variant=self.kvm.variant or "patched")):
+        variant = self.kvm.variant or ("patched" if self.needs_patches else None)
+        if obstacle := native_obstacle(replace(self.kvm, variant=variant)):
             log.info("Using the Intel lab, not this machine: %s", obstacle)
             return "intel"
         log.info("Using this machine's own KVM")

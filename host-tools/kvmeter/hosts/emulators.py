@@ -27,6 +27,8 @@ BOCHS_NEEDS = (
     "isolinux.bin",
     "ldlinux.c32",
 )
+# The rate of the emulated clock, and so of the TSC, which ticks once for each instruction.
+BOCHS_INSTRUCTIONS_PER_SECOND = 200_000_000
 # One boot warning, and none from KVM. Later models add warnings about XSAVE.
 _BOCHS_MODEL = "broadwell_ult"
 
@@ -35,7 +37,7 @@ display_library: term
 romimage: file={bios}
 vgaromimage: file={vgabios}
 memory: guest={memory}, host={memory}
-cpu: model={model}, count={cpus}, ips=200000000, ignore_bad_msrs=1, reset_on_triple_fault=0
+cpu: model={model}, count={cpus}, ips={ips}, ignore_bad_msrs=1, reset_on_triple_fault=0
 clock: sync=none, time0=utc
 pci: enabled=1, chipset=i440fx
 ata0-master: type=disk, path=disk, mode=flat, cylinders=4, heads=16, spt=32
@@ -88,6 +90,7 @@ def _bochs(spec: LabSpec, directory: Path, doorbell: str) -> Iterator[subprocess
             memory=spec.memory_mib,
             model=spec.cpu_model or _BOCHS_MODEL,
             cpus=spec.cpus,
+            ips=BOCHS_INSTRUCTIONS_PER_SECOND,
             doorbell=doorbell,
             log=LOG,
         )

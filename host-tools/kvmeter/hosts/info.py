@@ -25,6 +25,11 @@ class HostInfo:
             "native": "this machine" + (" (itself a VM)" if self.virtual else ""),
         }.get(self.kind, "an unknown host")
 
+    @property
+    def tick_unit(self) -> str | None:
+        """What a guest's TSC counts. None if that is nothing worth showing."""
+        return {"native": "TSC cycles", "intel": "instructions"}.get(self.kind)
+
     def to_json(self) -> dict[str, object]:
         return asdict(self)
 

@@ -30,6 +30,10 @@ class Console:
             self._searched = found + len(wanted)
         return found >= 0
 
+    def skip(self) -> None:
+        """Have `take` look only at what comes from now on."""
+        self._searched = len(self._kept)
+
     @property
     def text(self) -> str:
         return self._kept.decode(errors="replace")

@@ -21,6 +21,8 @@ class GuestSpec:
     timing: bool = False
     mask: tuple[str, ...] = ()
     regions: bool = False
+    # More properties for -accel kvm, and more words for QEMU.
+    accelerator: tuple[str, ...] = ()
     qemu_options: tuple[str, ...] = ()
 
     def check(self) -> None:
@@ -39,7 +41,8 @@ class GuestSpec:
             "timing": "on" if self.timing else "",
             "cpuid-mask": ":".join(self.mask),
         }
-        return ",".join(["kvm", *(f"x-kvmeter-{k}={v}" for k, v in properties.items() if v)])
+        ours = (f"x-kvmeter-{name}={value}" for name, value in properties.items() if value)
+        return ",".join(["kvm", *ours, *self.accelerator])
 
     def _kernel_arguments(self) -> str:
         if image_kind(self.image) == "linux" and "console=" not in self.append:

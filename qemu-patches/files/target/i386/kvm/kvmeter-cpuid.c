@@ -38,7 +38,8 @@ typedef struct VcpuCpuid {
 static VcpuCpuid *vcpus;
 static strList *command_line;
 static KvmeterFeatures model, effective, wanted;
-static bool guest_has_run, ever_masked;
+/* at_reset: no guest has run, or been loaded, since the last reset */
+static bool at_reset = true, guest_has_run, ever_masked;
 static uint64_t epoch;
 
 /* The stream carries no CPUID, so the other side could not check the mask */
@@ -183,6 +184,7 @@ static void reset_hold(Object *obj, ResetType type)
     if (type == RESET_TYPE_COLD) {
         set_masks(wanted, wanted);
     }
+    at_reset = type == RESET_TYPE_COLD;
 }
 
 static void reset_class_init(ObjectClass *oc, void *data)
@@ -206,6 +208,26 @@ DEFINE_TYPES(kvmeter_cpuid_types)
 static void note_run_state(void *opaque, bool running, RunState state)
 {
     guest_has_run |= running;
+    at_reset &= !running;
+}
+
+static bool parse_mask(const strList *names, KvmeterFeatures *mask,
+                       Error **errp)
+{
+    if (!kvmeter_features_parse(names, model, mask, errp)) {
+        return false;
+    }
+    if (*mask && (only_migratable || migration_is_running() ||
+                  runstate_check(RUN_STATE_INMIGRATE))) {
+        error_setg(errp, "a VM that is being migrated, or must stay "
+                   "migratable, cannot have a CPUID mask");
+        return false;
+    }
+    if (*mask && current_machine->cgs) {
+        error_setg(errp, "a confidential guest cannot have a CPUID mask");
+        return false;
+    }
+    return true;
 }
 
 static bool init_machine(const struct kvmeter_cpuid *first_model, Error **errp)
@@ -220,7 +242,7 @@ static bool init_machine(const struct kvmeter_cpuid *first_model, Error **errp)
     qemu_register_resettable(object_new(TYPE_KVMETER_RESET));
     qemu_add_vm_change_state_handler(note_run_state, NULL);
 
-    if (!kvmeter_features_parse(command_line, model, &mask, errp)) {
+    if (!parse_mask(command_line, &mask, errp)) {
         return false;
     }
     warnings = kvmeter_features_warnings(mask, model);
@@ -291,32 +313,23 @@ KvmeterCpuidMask *kvmeter_cpuid_query(void)
 KvmeterCpuidMask *qmp_x_kvmeter_set_cpuid_mask(strList *features, Error **errp)
 {
     KvmeterFeatures mask, old_effective = effective, old_wanted = wanted;
+    bool at_once = at_reset && runstate_check(RUN_STATE_PRELAUNCH);
 
     if (!vcpus) {
         error_setg(errp, "a CPUID mask needs a vCPU that runs on KVM");
         return NULL;
     }
-    if (!kvmeter_features_parse(features, model, &mask, errp)) {
+    if (!parse_mask(features, &mask, errp)) {
         return NULL;
     }
-    if (mask != effective && guest_has_run &&
+    if (mask != effective && (guest_has_run || !at_once) &&
         !kvm_vm_check_extension(kvm_state, KVMETER_CPUID)) {
         error_setg(errp, "changing CPUID after the guest has run needs the "
                    "kvmeter patches in KVM: start QEMU again with the mask");
         return NULL;
     }
-    if (mask && (only_migratable || migration_is_running() ||
-                 runstate_check(RUN_STATE_INMIGRATE))) {
-        error_setg(errp, "a VM that is being migrated, or must stay "
-                   "migratable, cannot have a CPUID mask");
-        return NULL;
-    }
-    if (current_machine->cgs) {
-        error_setg(errp, "a confidential guest cannot have a CPUID mask");
-        return NULL;
-    }
 
-    if (!runstate_check(RUN_STATE_PRELAUNCH)) {
+    if (!at_once) {
         set_masks(effective, mask);
     } else if (!apply_now(mask, errp)) {
         /* The guest must never see two kinds of vCPU */

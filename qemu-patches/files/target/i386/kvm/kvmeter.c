@@ -175,7 +175,8 @@ void qmp_x_kvmeter_set(KvmeterSettings *settings, Error **errp)
     for (unsigned i = 0; i < current_machine->smp.max_cpus; i++) {
         CPUState *cs = is_chosen(settings, i) ? qemu_get_cpu(i) : NULL;
 
-        if (cs) {
+        /* The thread of a vCPU that is being unplugged takes no more work */
+        if (cs && !cs->unplug) {
             run_on_cpu(cs, apply, RUN_ON_CPU_HOST_PTR(&change));
         }
         if (change.ret < 0) {

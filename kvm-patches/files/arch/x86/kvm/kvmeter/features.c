@@ -38,7 +38,7 @@ static int kvmeter_set_features(struct kvm_vcpu *vcpu, struct kvmeter_cpuid *new
 	if (memchr_inv(new->reserved, 0, sizeof(new->reserved)))
 		return -EINVAL;
 
-	if (vcpu->kvm->arch.has_protected_state)
+	if (vcpu->kvm->arch.has_protected_state || vcpu->arch.guest_state_protected)
 		return -EOPNOTSUPP;
 
 	/* CR4.VMXE is set throughout VMX operation, except in SMM. */

@@ -79,6 +79,14 @@ void kvmeter_invlpg(struct kvm_vcpu *vcpu, gva_t gva)
 {
 	kvm_mmu_invlpg(vcpu, gva);
 
+	/*
+	 * A guest that expects to run INVLPG itself may rely on it dropping all
+	 * paging-structure caches, which INVVPID doesn't promise.  And INVLPGA
+	 * has errata under NPT.
+	 */
+	if (tdp_enabled && kvmeter_is_counted(vcpu, KVMETER_EVENT_INVLPG))
+		kvm_make_request(KVM_REQ_TLB_FLUSH_GUEST, vcpu);
+
 	if (kvmeter_is_counted(vcpu, KVMETER_EVENT_INVLPG))
 		++vcpu->stat.paging.invlpg_insns;
 }

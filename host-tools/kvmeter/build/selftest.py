@@ -1,0 +1,44 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The series' KVM selftest, built with the kernel's selftest library."""
+
+import shutil
+from pathlib import Path
+
+from kvmeter.build.cache import content_key, locked, product, read_tree
+from kvmeter.build.overlay import lay_over
+from kvmeter.build.patch_queue import PatchQueue
+from kvmeter.build.requirements import require
+from kvmeter.build.sources import Source
+from kvmeter.build.steps import JOBS, Step
+
+_SELFTESTS = "tools/testing/selftests"
+_DIRECTORIES = (f"{_SELFTESTS}/kvm", "tools/include", "tools/arch/x86", "tools/build")
+_FILES = (
+    f"{_SELFTESTS}/lib.mk",
+    f"{_SELFTESTS}/kselftest.h",
+    "scripts/subarch.include",
+    "tools/lib/rbtree.c",
+)
+_UAPI = "arch/x86/include/uapi"
+
+
+def build_selftest(source: Source, queue: PatchQueue) -> Path:
+    patched = queue.patched_files(source.tree)
+    patched = {n: content for n, content in patched.items() if n.startswith((_SELFTESTS, _UAPI))}
+
+    def build(out: Path) -> None:
+        require("gcc", "make", "rsync")
+        files = {name: (source.tree / name).read_bytes() for name in _FILES}
+        files |= read_tree(source.tree, *_DIRECTORIES)
+        with locked(f"selftest-work-{source.key}") as work:
+            step = Step("Building the KVM selftest", work)
+            step.run("make", "-C", source.tree, f"O={work}/headers", JOBS, "headers")
+            lay_over(work / "tree", files | patched, pristine=None)
+            directory = work / "tree" / _SELFTESTS / "kvm"
+            program = directory / "x86_64/kvmeter_test"
+            includes = f"KHDR_INCLUDES=-isystem {work}/headers/usr/include"
+            ours = f"EXTRA_CFLAGS=-Werror -idirafter {work}/tree/{_UAPI}"
+            step.run("make", JOBS, includes, ours, program, cwd=directory)
+            shutil.copy(program, out)
+
+    return product("selftest", content_key(source.key, patched), build) / "kvmeter_test"

@@ -1,0 +1,28 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+from dataclasses import replace
+
+import click
+
+from kvmeter.cli.host_options import host_options
+from kvmeter.cli.options import timeout_option
+from kvmeter.counters.entry_costs import GROUPS, MAX_SAMPLES, entry_guest, measure
+from kvmeter.hosts.choose import HostChoice, open_host
+from kvmeter.progress import log
+from kvmeter.report.bench import print_costs
+
+
+@click.command("bench")
+@click.argument("groups", nargs=-1, type=click.Choice(GROUPS))
+@host_options
+@click.option("--samples", type=click.IntRange(1, MAX_SAMPLES), default=1000, show_default=True)
+@timeout_option(900, "How long the guest may run.")
+@click.option("--format", "output", type=click.Choice(["table", "json", "csv"]), default="table")
+def command(
+    groups: tuple[str, ...], choice: HostChoice, samples: int, timeout: float, output: str
+) -> None:
+    """Time system calls, page faults, CR3 writes and exits in a bare guest. Nothing is trapped."""
+    spec = entry_guest(choice.stack, groups, samples)
+    with open_host(replace(choice, needs_patches=False), memory_mib=spec.memory_mib) as host:
+        log.info("Running the benchmarks")
+        costs = measure(host, spec, timeout)
+    print_costs(costs, host.info, output)

@@ -1,0 +1,156 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""What `make bench` measures: the cost of our observing beside that of others, in the Intel lab.
+
+Exits with status 1 if a target is missed.
+"""
+
+import json
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from kvmeter.build.programs import build_programs
+from kvmeter.build.stack import Stack
+from kvmeter.counters.entry_costs import entry_guest, measure
+from kvmeter.counters.qmp_source import QmpSource
+from kvmeter.errors import KvmeterError
+from kvmeter.hosts.alongside import alongside
+from kvmeter.hosts.base import Deadline
+from kvmeter.hosts.emulators import BOCHS_INSTRUCTIONS_PER_SECOND
+from kvmeter.hosts.kvm import KvmChoice
+from kvmeter.hosts.lab import Lab, boot_lab
+from kvmeter.hosts.lab_image import standard_lab
+from kvmeter.progress import log, show_progress
+from kvmeter.report.terminal import print_table, print_text
+from kvmeter.vm.guest import start_guest
+from kvmeter.vm.image import own_guest
+from kvmeter.vm.spec import GuestSpec
+
+SAMPLES, SNAPSHOTS, SECONDS = 2000, 5, 1200
+EXITS = ("cpuid", "port-in-kernel", "port-in-qemu", "fast-path")
+COUNTING, TIMING = "kvmeter, counting", "kvmeter, counting and timing"
+PEERS = {
+    "the smallest BPF counter": ["observe", "bpf"],
+    "perf kvm stat record": ["perf", "kvm", "stat", "record", "-B", "-N", "-a", "--"],
+    "kvm_stat's method": ["observe", "filters"],
+}
+# What was measured, the figure, and the most that it may be.
+Target = tuple[str, float, float]
+
+
+def least(lab: Lab, spec: GuestSpec) -> dict[str, int]:
+    cases = measure(lab, spec, SECONDS).cases
+    empty = cases["empty"].minimum or 0
+    return {name: (case.minimum or 0) - empty for name, case in cases.items()}
+
+
+def compare_observers(lab: Lab, stack: Stack) -> list[Target]:
+    spec = entry_guest(stack, ("exits",), SAMPLES)
+    lab.load_kvm(KvmChoice("stock"))
+    log.info("Measuring stock KVM")
+    stock, observed = least(lab, spec), {}
+    lab.load_kvm(KvmChoice("patched"))
+    for name, timing in ((COUNTING, False), (TIMING, True)):
+        log.info("Measuring %s", name)
+        observed[name] = least(lab, replace(spec, timing=timing))
+    lab.load_kvm(KvmChoice("stock"))
+    for name, argv in PEERS.items():
+        log.info("Measuring %s", name)
+        with lab.workspace() as directory, alongside(lab, directory, argv) as output:
+            observed[name] = least(lab, spec)
+        if argv[0] == "observe" and int(output) < SAMPLES * len(EXITS):
+            raise KvmeterError(f"{name} saw only {int(output)} exits")
+
+    print_text(f"\nInstructions per exit, round trip; the least of {SAMPLES:,}\n")
+    print_table(
+        ["observer", *EXITS],
+        [["none (stock KVM)", *(f"{stock[case]:,}" for case in EXITS)]]
+        + [[name, *(f"{got[c] - stock[c]:+,}" for c in EXITS)] for name, got in observed.items()],
+    )
+    return [
+        (f"{name}: added to a CPUID exit", observed[name]["cpuid"] - stock["cpuid"], most)
+        for name, most in ((COUNTING, 15), (TIMING, 50))
+    ]
+
+
+def show_trapped_costs(lab: Lab, stack: Stack) -> None:
+    log.info("Measuring traps")
+    trapped = least(lab, entry_guest(stack, ("paging",), 200, ("cr3", "invpcid", "invlpg")))
+    cases = ("cr3-noflush", "cr3-flush", "invpcid-address", "invlpg")
+    print_text()
+    print_table(["trapped", "instructions"], ([case, f"{trapped[case]:,}"] for case in cases))
+
+
+def _main_thread_instructions(lab: Lab) -> float:
+    script = "for p in /proc/[0-9]*; do grep -q ^qemu $p/comm && cat $p/schedstat; done; :"
+    nanoseconds = int(lab.run(["sh", "-c", script]).stdout.split()[0])
+    return nanoseconds / 1e9 * BOCHS_INSTRUCTIONS_PER_SECOND
+
+
+def snapshot_scaling(lab: Lab, stack: Stack) -> list[Target]:
+    costs = {}
+    for vcpus in (1, 8, 64):
+        log.info("Measuring a snapshot of %d vCPUs", vcpus)
+        spec = GuestSpec(*own_guest(stack, "pae"), smp=vcpus)
+        with start_guest(lab, spec, paused=True) as guest:
+            source = QmpSource(guest.qmp, lab.info)
+            samples = []
+            for _ in range(SNAPSHOTS):
+                before = _main_thread_instructions(lab)
+                source.snapshot()
+                samples.append(_main_thread_instructions(lab) - before)
+        costs[vcpus] = min(samples)
+    print_text()
+    print_table(
+        ["vCPUs", "QEMU's instructions per snapshot", "per vCPU"],
+        ([str(n), f"{cost / 1e6:.1f} M", f"{cost / n / 1e6:.2f} M"] for n, cost in costs.items()),
+    )
+    return [
+        (f"snapshot of {n} vCPUs, over one of 1", costs[n] / costs[1], n) for n in costs if n > 1
+    ]
+
+
+def polling_exits(lab: Lab, stack: Stack) -> Target:
+    """Host interrupts make exits anyway. A kick would show as a return to QEMU."""
+    with start_guest(lab, GuestSpec(*own_guest(stack, "misbehave"), "spin")) as guest:
+        guest.wait("misbehaving\n", Deadline(SECONDS))
+        source = QmpSource(guest.qmp, lab.info)
+        first, *_, last = (source.snapshot() for _ in range(20))
+    kicks = last.since(first).vcpus[0].counter("fpu_reload")
+    assert kicks is not None
+    return "vCPU interrupted by 20 snapshots", kicks, 0
+
+
+def run() -> bool:
+    stack = Stack()
+    if not (perf := shutil.which("perf")):
+        raise KvmeterError("this machine lacks perf (on Debian: linux-perf)")
+    observe = build_programs("observers", Path(__file__).with_name("observers")) / "observe"
+    spec = replace(standard_lab(stack, "intel"), programs=(Path(perf), observe))
+    with boot_lab(spec, KvmChoice()) as lab:
+        print_text(f"Host: {lab.info.description}, Linux {stack.pristine_linux.release}")
+        targets = compare_observers(lab, stack)
+        lab.load_kvm(KvmChoice())
+        show_trapped_costs(lab, stack)
+        targets += [*snapshot_scaling(lab, stack), polling_exits(lab, stack)]
+    sizes = json.loads((stack.patched_modules / "vcpu-bytes.json").read_text())
+    targets.append(("bytes added to a vCPU", sizes["patched"] - sizes["stock"], 4096))
+
+    print_text()
+    print_table(
+        ["target", "measured", "at most", ""],
+        (
+            [what, f"{round(figure, 1):,}", f"{most:,}", "met" if figure <= most else "MISSED"]
+            for what, figure, most in targets
+        ),
+    )
+    return all(figure <= most for _, figure, most in targets)
+
+
+if __name__ == "__main__":
+    show_progress()
+    try:
+        sys.exit(0 if run() else 1)
+    except KvmeterError as error:
+        sys.exit(f"{error.evidence}\nkvmeter: {error}".strip())

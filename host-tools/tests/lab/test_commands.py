@@ -1,0 +1,163 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The commands, run as a user runs them. Each boots a lab of its own."""
+
+import json
+import os
+import signal
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from support import KVMETER, PATIENCE, assert_refused, kvmeter, wait_until
+
+AMD = ("--host", "amd")
+
+
+def as_json(*arguments):
+    result = kvmeter(*arguments, "--format", "json")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def processes_under(directory):
+    """Emulators run in their scratch directory, and janitors have its name as an argument."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            places = f"{(process / 'cwd').readlink()} {(process / 'cmdline').read_text()}"
+        except (OSError, UnicodeDecodeError):
+            continue
+        if f"{directory}/kvmeter-" in places:
+            found.append(places)
+    return found
+
+
+def assert_nothing_is_left(directory):
+    wait_until(lambda: not processes_under(directory), "the lab to go")
+    wait_until(lambda: {p.name for p in directory.iterdir()} <= {"serial"}, "its files to go")
+
+
+@contextmanager
+def launched(directory, image, *options):
+    socket, serial = directory / "qmp", directory / "serial"
+    argv = [KVMETER, "launch", image, *options, "--qmp", socket, "--serial", serial]
+    with subprocess.Popen(argv, env=os.environ | {"TMPDIR": str(directory)}) as process:
+        try:
+            wait_until(lambda: socket.exists() or process.poll() is not None, "the socket")
+            assert process.poll() is None
+            yield process, socket, serial
+        finally:
+            process.terminate()
+
+
+def test_count_prints_the_documented_json(stack, tmp_path):
+    image = tmp_path / "a guest, copied.flat"
+    image.write_bytes((stack.bare_guests / "counts.flat").read_bytes())
+    result = kvmeter("count", image, "--trap", "cr3", "--format", "json")
+    assert "Using the Intel lab" in result.stderr or "own KVM" in result.stderr
+    run = json.loads(result.stdout)
+    assert (result.returncode, run["format"], run["exit_code"]) == (0, 1, 0)
+    assert run["host"]["emulated"] == (run["host"]["kind"] == "intel")
+    assert "SUMMARY: 1 tests\n" in run["console"]
+    (vcpu,) = run["vcpus"]
+    assert (vcpu["index"], vcpu["counters"]["cr3_writes"]) == (0, 173)
+    assert vcpu["counters"]["invpcid_address"] is None
+
+
+def test_count_stops_at_text_and_labels_emulated_time():
+    options = ("--append", "spin", "--until", "misbehaving", "--timing")
+    result = kvmeter("count", "@misbehave", *AMD, *options)
+    assert result.returncode == 0, result.stderr
+    assert "EMULATED time" in result.stdout
+    assert "n/a: not observed" in result.stdout
+
+
+def test_a_failing_guest_is_a_verdict():
+    result = kvmeter("count", "@misbehave", *AMD, "--append", "exit=5")
+    assert (result.returncode, result.stderr.splitlines()[-1]) == (
+        1,
+        "The guest exited with code 5",
+    )
+    assert "exit_io" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (("--append", "triple-fault"), "triple fault"),
+        (("--append", "spin", "--timeout", "2"), "did not exit within 2 s"),
+        (("--cpu", "pentium9"), "pentium9"),
+        (("--cpu", "host,-pcid", "--mask", "pcid"), "CPU model lacks it"),
+        (("--kvm-param", "ept=0"), "did you mean npt"),
+        (("--kvm-param", "npt=banana"), "npt=banana"),
+    ],
+)
+def test_what_cannot_be_counted(options, cause, short_path):
+    environment = os.environ | {"TMPDIR": str(short_path)}
+    assert_refused(kvmeter("count", "@misbehave", *AMD, *options, env=environment), cause)
+    assert_nothing_is_left(short_path)
+
+
+def test_launch_with_stat_trap_and_cpuid(short_path):
+    with launched(short_path, "@counts", *AMD, "--append", "stay") as (process, socket, serial):
+        vm = ("--qmp", socket)
+
+        def wait_for_boots(number):
+            wait_until(lambda: serial.read_text().count("SUMMARY") == number, "the guest")
+
+        wait_for_boots(1)
+        first = as_json("stat", *vm)
+        assert first["host"] == {"kind": "amd", "emulated": True, "virtual": True}
+        assert first["vcpus"][0]["counters"]["cr3_writes"] is None
+
+        assert_refused(kvmeter("trap", "cr3", "--vcpu", 1, *vm), "no vCPU 1")
+        assert as_json("trap", "CR3,invpcid", *vm)["vcpus"][0]["observed"] == ["cr3", "invpcid"]
+        assert "next reset" in kvmeter("cpuid", "--mask", "pcid", *vm).stdout
+        assert as_json("cpuid", "--reset", *vm)["effective"] == ["pcid"]
+        wait_for_boots(2)
+        second = as_json("stat", *vm)
+        counters = second["vcpus"][0]["counters"]
+        assert (counters["cr3_writes"], counters["cr3_writes_noflush"]) == (102, 0)
+        assert second["epoch"] != first["epoch"]
+        assert second["timestamp_ns"] > first["timestamp_ns"]
+        assert "*102" in kvmeter("stat", *vm).stdout
+        assert_refused(kvmeter("launch", "@counts", *AMD, *vm), "in use")
+
+        process.send_signal(signal.SIGINT)
+        assert process.wait(PATIENCE) == 0
+    assert_nothing_is_left(short_path)
+
+
+def test_a_budget_finds_pti_in_a_live_guest(short_path):
+    append = "quiet pti=on -- echo busy; workload getppid 1000000000"
+    with launched(short_path, "@linux", *AMD, "--append", append) as (_, socket, serial):
+        wait_until(lambda: "busy" in serial.read_text(), "the guest")
+        result = as_json("trap", "cr3", "--budget", 5000, "--wait", PATIENCE, "--qmp", socket)
+    counters = result["sample"]["vcpus"][0]["counters"]
+    assert counters["cr3_writes"] == counters["induced_exits_cr3_write"] == 5000
+    assert counters["cr3_bit12_flips"] > 4900
+    assert result["vcpus"][0]["effective"]["traps"] == []
+
+
+@pytest.mark.parametrize(("host", "number"), [("amd", signal.SIGTERM), ("intel", signal.SIGKILL)])
+def test_a_signal_leaves_nothing_behind(host, number, short_path):
+    with launched(short_path, "@misbehave", "--host", host, "--append", "spin") as (process, *_):
+        assert processes_under(short_path)
+        process.send_signal(number)
+        process.wait(PATIENCE)
+    assert_nothing_is_left(short_path)
+
+
+def test_lab_exec(tmp_path):
+    (tmp_path / "a note").write_text("hello\n")
+    script = "cat 'a note' /sys/module/kvm_amd/parameters/npt; echo bye >answer; exit 4"
+    options = ("--kvm-param", "npt=0", "--copy", tmp_path / "a note", "--fetch", "answer")
+    result = kvmeter("lab", "exec", *AMD, *options, "--", "sh", "-c", script, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (4, "hello\nN\n"), result.stderr
+    assert (tmp_path / "answer").read_text() == "bye\n"
+
+
+def test_a_dead_lab_is_reported():
+    result = kvmeter("lab", "exec", *AMD, "--", "poweroff", "-f")
+    assert_refused(result, "stopped answering")

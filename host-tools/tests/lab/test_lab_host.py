@@ -1,0 +1,67 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The labs as hosts: their channel, their deadlines and their watch on the kernel."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import PurePosixPath
+
+import pytest
+from kvmeter.errors import KvmeterError
+from kvmeter.vm.guest import start_guest
+from kvmeter.vm.qmp import open_qmp
+from support import guest_spec, in_labs, wait_for
+
+
+@in_labs("intel", "amd")
+def test_files_go_both_ways_past_a_stalled_stream(lab, tmp_path):
+    # More than a window and a slot, and no multiple of a block.
+    content = random.Random(1).randbytes(1_500_001)
+    (tmp_path / "out").write_bytes(content)
+    with lab.workspace() as directory, lab.start(["cat", "/dev/zero"], directory):
+        lab.put(tmp_path / "out", directory / "a b'$x")
+        lab.get(directory / "a b'$x", tmp_path / "back")
+    assert (tmp_path / "back").read_bytes() == content
+
+
+@in_labs("amd")
+def test_several_guests_and_clients_at_once(lab, short_path):
+    def ask(number):
+        with open_qmp(short_path / str(number), 60) as qmp:
+            return {qmp.execute("query-name")["name"] for _ in range(20)}
+
+    with ExitStack() as stack:
+        for number in range(3):
+            spec = guest_spec(
+                "misbehave", "halt", memory_mib=32, qemu_options=("-name", f"{number}")
+            )
+            guest = stack.enter_context(start_guest(lab, spec))
+            stack.enter_context(guest.publish_qmp(short_path / str(number)))
+            wait_for(guest, "misbehaving")
+        with ThreadPoolExecutor(3) as pool:
+            assert list(pool.map(ask, range(3))) == [{"0"}, {"1"}, {"2"}]
+    assert not list(short_path.iterdir())
+
+
+@in_labs("amd")
+def test_status_and_streams_are_kept_apart(lab):
+    result = lab.run(["sh", "-c", "echo out; echo err >&2; exit 3"])
+    assert (result.status, result.stdout, result.stderr) == (3, b"out\n", b"err\n")
+    assert lab.run(["sh", "-c", "kill -9 $$"]).status == -9
+    assert lab.run(["no-such-program"]).status == 127
+    assert lab.connect(PurePosixPath("/no/socket")) is None
+
+
+@in_labs("amd")
+def test_a_deadline_kills_the_program_and_its_children(lab):
+    with pytest.raises(KvmeterError, match="sh did not finish within 1 s"):
+        lab.run(["sh", "-c", "sleep 1234 & sleep 1234"], seconds=1)
+    assert b"1234" not in lab.run(["ps"]).stdout
+
+
+@in_labs("intel", "amd")
+def test_a_new_kernel_warning_fails_the_run_and_is_shown(lab):
+    report = "<4>WARNING: CPU: 0 PID: 1 at a_test\n"
+    with pytest.raises(KvmeterError, match=r"warned: WARNING: CPU: 0 PID: 1 at a_test"):
+        lab.run(["sh", "-c", 'printf "$0" >/dev/kmsg', report])
+    assert lab.run(["true"]).status == 0

@@ -1,0 +1,137 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Flip every switch under a busy guest. `make stress` runs the long form, on a debug kernel."""
+
+import random
+from dataclasses import replace
+
+from checks import assert_reasons_sum_to_exits
+from kvmeter.counters.qmp_source import QmpSource
+from kvmeter.hosts.base import Deadline
+from kvmeter.vm import control
+from kvmeter.vm.guest import Ending, start_guest
+from support import ALL_TRAPS, guest_spec, hmp, in_labs, plug_vcpu, wait_for, wait_until
+
+# Each vCPU checks its memory inside regions; one also runs a guest of its own.
+BUSY = """\
+insmod irqbypass.ko && insmod kvm.ko && insmod kvm-$1.ko || exit
+repeat() {
+    name=$1
+    shift
+    while "$@"; do echo "healthy $name"; done
+    guest-exit 1
+}
+repeat first kvmeter-region -c 0 first workload check-memory 2 &
+repeat second kvmeter-region -c 1 second workload check-memory 2 &
+repeat nested taskset 2 nested-guest 20000 &
+wait
+"""
+SNAPSHOT_BYTES = 1 << 20
+
+
+def busy_initrd(stack, path):
+    root = stack.linux_root()
+    root.add_text("busy", BUSY)
+    for module in (*stack.kernel.kvm_dependencies, *stack.kernel.stock_modules.glob("*.ko")):
+        root.add(module.name, module)
+    path.write_bytes(root.to_bytes())
+    return path
+
+
+class Stress:
+    def __init__(self, guest, seed):
+        self.guest, self.qmp = guest, guest.qmp
+        self.random = random.Random(seed)
+        self.source = QmpSource(guest.qmp)
+        self.last = self.source.snapshot()
+
+    def assert_healthy(self):
+        """Each part of the guest must get through a whole round from now on."""
+        assert self.guest.wait(None, Deadline(0)) is Ending.TIMEOUT, self.guest.console.text[-2000:]
+        self.guest.console.skip()
+        for name in ("first", "second", "nested"):
+            wait_for(self.guest, f"healthy {name}")
+
+    def flip(self):
+        traps = [event for event in ALL_TRAPS if self.random.random() < 0.5]
+        control.set_observation(
+            self.qmp,
+            traps=traps,
+            budget=self.random.choice([None, None, 1, 100]) if traps else None,
+            timing=self.random.random() < 0.5,
+            vcpus=self.random.choice([None, None, [0], [1]]),
+        )
+
+    def stop_and_check(self):
+        self.qmp.execute("stop")
+        now = self.source.snapshot()
+        self.flip()
+        self.qmp.execute("cont")
+        assert_reasons_sum_to_exits(now.vcpus)
+        # This raises if any counter has gone down. They run on across a new mask, too.
+        now.since(replace(self.last, epoch=now.epoch))
+        self.last = now
+
+    def plug_and_unplug(self):
+        plug_vcpu(self.guest)
+        self.flip()
+        self.assert_healthy()
+        self.qmp.execute("device_del", {"id": "plugged"})
+
+        def is_gone():
+            self.flip()
+            return len(self.qmp.execute("query-cpus-fast")) == 2
+
+        wait_until(is_gone, "the guest to give up the vCPU")
+
+    def save_and_restore(self):
+        assert hmp(self.guest, "savevm saved") == ""
+        self.flip()
+        assert hmp(self.guest, "loadvm saved") == ""
+
+    def reset_with(self, mask):
+        control.set_mask(self.qmp, mask)
+        control.reset(self.qmp)
+        wait_for(self.guest, f"pti=1 pcid={int('pcid' not in mask)}")
+
+    def add_snapshot_disk(self):
+        def create(job, options):
+            self.qmp.execute("blockdev-create", {"job-id": job, "options": options})
+            wait_until(lambda: self.qmp.execute("query-jobs")[0]["status"] == "concluded", job)
+            self.qmp.execute("job-dismiss", {"id": job})
+
+        file = {"driver": "file", "filename": "snapshots"}
+        create("file", file | {"size": 0})
+        self.qmp.execute("blockdev-add", file | {"node-name": "file"})
+        create("format", {"driver": "qcow2", "file": "file", "size": SNAPSHOT_BYTES})
+        self.qmp.execute("blockdev-add", {"driver": "qcow2", "node-name": "disk", "file": "file"})
+
+
+@in_labs("intel-smp", "amd")
+def test_switches_under_a_busy_guest(lab, stack, tmp_path, pytestconfig):
+    flips = pytestconfig.getoption("flips")
+    append = f"quiet pti=on -- sh busy {lab.info.kind}"
+    spec = guest_spec("linux", append, smp=2, max_cpus=3, memory_mib=96, regions=True)
+    spec = replace(spec, initrd=busy_initrd(stack, tmp_path / "initrd"))
+    with start_guest(lab, spec, one_boot=False) as guest:
+        stress = Stress(guest, seed=pytestconfig.getoption("seed"))
+        stress.add_snapshot_disk()
+        upsets = [
+            stress.plug_and_unplug,
+            stress.save_and_restore,
+            # The vCPU that was unplugged comes back to another mask.
+            lambda: stress.reset_with(["pcid", "invpcid"]),
+            stress.plug_and_unplug,
+        ]
+        stress.assert_healthy()
+        for upset in upsets:
+            for flip in range(flips // len(upsets)):
+                stress.stop_and_check() if flip % 25 == 24 else stress.flip()
+            upset()
+            stress.assert_healthy()
+        stress.stop_and_check()
+        regions = stress.source.regions()
+
+    assert not [line for line in guest.console.text.splitlines() if "BUG" in line or "Oops" in line]
+    assert {region.name for region in regions.complete} == {"first", "second"}
+    for name in ("cr3_writes", "invpcid_address", "exit_nested_entry", "exit_cr3_write_ns"):
+        assert stress.last.vcpus[1].counter(name) > 0, name

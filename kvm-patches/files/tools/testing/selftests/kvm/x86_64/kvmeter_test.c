@@ -1,0 +1,422 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Test kvmeter's stats, traps, timing and CPUID attribute. */
+#include <asm/kvmeter.h>
+
+#include "kvm_util.h"
+#include "processor.h"
+#include "svm_util.h"
+#include "test_util.h"
+#include "vmx.h"
+
+#define ALL_EVENTS (KVMETER_EVENT_CR3 | KVMETER_EVENT_INVPCID | KVMETER_EVENT_INVLPG)
+#define NOFLUSH		BIT_ULL(63)
+#define OTHER_PCID	5
+
+/* What one of guest_rounds() does. */
+#define NR_FLUSH	7
+#define NR_NOFLUSH	11
+#define NR_INVPCID	13
+#define NR_INVLPG	17
+#define NR_CPUID	19
+
+static struct kvm_vm *vm;
+static struct kvm_vcpu *vcpu;
+static struct kvm_stats_header header;
+static struct kvm_stats_desc *descs;
+static int stats_fd;
+
+static void write_cr3(uint64_t val)
+{
+	asm volatile("mov %0, %%cr3" : : "r"(val) : "memory");
+}
+
+static void invpcid(uint64_t type, uint64_t pcid)
+{
+	uint64_t desc[2] = { pcid, 0x1000 };
+
+	asm volatile("invpcid %0, %1" : : "m"(desc), "r"(type) : "memory");
+}
+
+static void guest_events(void)
+{
+	int i;
+
+	for (i = 0; i < NR_FLUSH; i++)
+		write_cr3(get_cr3());
+	for (i = 0; i < NR_NOFLUSH; i++)
+		write_cr3(get_cr3() | NOFLUSH);
+	for (i = 0; i < NR_INVPCID; i++)
+		invpcid(0, OTHER_PCID);
+	for (i = 0; i < NR_INVLPG; i++)
+		asm volatile("invlpg 0x1000" : : : "memory");
+}
+
+static void guest_rounds(void)
+{
+	uint32_t a, b, c, d;
+	int i;
+
+	for (;;) {
+		guest_events();
+		for (i = 0; i < NR_CPUID; i++)
+			cpuid(0, &a, &b, &c, &d);
+		GUEST_SYNC(0);
+	}
+}
+
+static void guest_invalidations(void)
+{
+	int i;
+
+	GUEST_SYNC(0);
+	for (i = 0; i < NR_INVPCID; i++)
+		invpcid(0, OTHER_PCID);
+	GUEST_SYNC(0);
+	for (i = 0; i < NR_INVLPG; i++)
+		asm volatile("invlpg 0x1000" : : : "memory");
+	GUEST_SYNC(0);
+}
+
+static void guest_change_pcid(void)
+{
+	GUEST_SYNC(0);
+	write_cr3(get_cr3() | OTHER_PCID);
+	GUEST_SYNC(0);
+}
+
+static void l2_guest(void)
+{
+	guest_events();
+	GUEST_SYNC(0);
+	guest_events();
+	GUEST_SYNC(0);
+	asm volatile("ud2");
+}
+
+/* L1 intercepts nothing that L2 does but its final #UD. */
+static void l1_guest(void *nested)
+{
+	unsigned long stack[512];
+
+	if (this_cpu_has(X86_FEATURE_VMX)) {
+		GUEST_ASSERT(prepare_for_vmx_operation(nested));
+		GUEST_ASSERT(load_vmcs(nested));
+		prepare_vmcs(nested, l2_guest, &stack[ARRAY_SIZE(stack) - 1]);
+		vmwrite(CPU_BASED_VM_EXEC_CONTROL,
+			(uint32_t)rdmsr(MSR_IA32_VMX_TRUE_PROCBASED_CTLS) |
+			CPU_BASED_ACTIVATE_SECONDARY_CONTROLS);
+		vmwrite(SECONDARY_VM_EXEC_CONTROL, SECONDARY_EXEC_ENABLE_INVPCID);
+		vmwrite(EXCEPTION_BITMAP, BIT(UD_VECTOR));
+		GUEST_ASSERT(!vmlaunch());
+	} else {
+		struct svm_test_data *svm = nested;
+
+		generic_svm_setup(svm, l2_guest, &stack[ARRAY_SIZE(stack) - 1]);
+		svm->vmcb->control.intercept_exceptions |= BIT(UD_VECTOR);
+		run_guest(svm->vmcb, svm->vmcb_gpa);
+	}
+	guest_rounds();
+}
+
+static void create(void *guest)
+{
+	struct kvm_sregs sregs;
+
+	vm = vm_create_with_one_vcpu(&vcpu, guest);
+	vcpu_sregs_get(vcpu, &sregs);
+	sregs.cr4 |= X86_CR4_PCIDE;
+	vcpu_sregs_set(vcpu, &sregs);
+
+	stats_fd = vcpu_get_stats_fd(vcpu);
+	read_stats_header(stats_fd, &header);
+	descs = read_stats_descriptors(stats_fd, &header);
+}
+
+static void destroy(void)
+{
+	free(descs);
+	close(stats_fd);
+	kvm_vm_free(vm);
+}
+
+static void run(void)
+{
+	struct ucall uc;
+
+	vcpu_run(vcpu);
+	if (get_ucall(vcpu, &uc) == UCALL_ABORT)
+		REPORT_GUEST_ASSERT(uc);
+	TEST_ASSERT_EQ(uc.cmd, UCALL_SYNC);
+}
+
+static uint64_t sum_of_stat(struct kvm_stats_desc *desc)
+{
+	uint64_t data[64], sum = 0;
+	int i;
+
+	read_stat_data(stats_fd, &header, desc, data, ARRAY_SIZE(data));
+	for (i = 0; i < desc->size; i++)
+		sum += data[i];
+	return sum;
+}
+
+/* A histogram gives its number of samples. */
+static uint64_t get_stat(const char *name)
+{
+	int i;
+
+	for (i = 0; i < header.num_desc; i++) {
+		if (!strcmp(get_stats_descriptor(descs, i, &header)->name, name))
+			return sum_of_stat(get_stats_descriptor(descs, i, &header));
+	}
+	TEST_FAIL("No stat is called %s", name);
+}
+
+static void set_traps(uint32_t events, uint32_t budget)
+{
+	struct kvmeter_traps traps = { events, budget };
+
+	vcpu_device_attr_set(vcpu, KVMETER_TRAPS, 0, &traps);
+}
+
+static void set_timing(uint32_t on)
+{
+	vcpu_device_attr_set(vcpu, KVMETER_TIMING, 0, &on);
+}
+
+static void assert_rounds_counted(int rounds)
+{
+	TEST_ASSERT_EQ(get_stat("cr3_writes"), rounds * (NR_FLUSH + NR_NOFLUSH));
+	TEST_ASSERT_EQ(get_stat("cr3_writes_flush"), rounds * NR_FLUSH);
+	TEST_ASSERT_EQ(get_stat("cr3_writes_noflush"), rounds * NR_NOFLUSH);
+	TEST_ASSERT_EQ(get_stat("invpcid_address"), rounds * NR_INVPCID);
+	TEST_ASSERT_EQ(get_stat("invlpg_insns"), rounds * NR_INVLPG);
+}
+
+static void assert_refused(uint32_t group, uint64_t attr, void *val, int error)
+{
+	int r = __vcpu_device_attr_set(vcpu, group, attr, val);
+
+	TEST_ASSERT(r == -1 && errno == error,
+		    "Expected errno %d, got r = %d, errno %d", error, r, errno);
+}
+
+/* QEMU reads as many values as the descriptors add up to, then goes by offset. */
+static void test_descriptors_tile(void)
+{
+	uint64_t size = 0, end = 0;
+	int i;
+
+	create(guest_rounds);
+	for (i = 0; i < header.num_desc; i++) {
+		struct kvm_stats_desc *desc = get_stats_descriptor(descs, i, &header);
+
+		size += desc->size * sizeof(uint64_t);
+		end = max(end, desc->offset + desc->size * sizeof(uint64_t));
+	}
+	TEST_ASSERT_EQ(size, end);
+	TEST_ASSERT_EQ(pread(stats_fd, &size, sizeof(size), header.data_offset + end), 0);
+	destroy();
+}
+
+static void test_bad_attributes(void)
+{
+	struct kvmeter_traps unknown_event = { .events = ALL_EVENTS + 1 };
+	struct kvmeter_cpuid cpuid = {};
+	uint32_t two = 2;
+
+	create(guest_rounds);
+	assert_refused(KVMETER_TRAPS, 0, &unknown_event, EINVAL);
+	assert_refused(KVMETER_TRAPS, 1, &unknown_event, ENXIO);
+	assert_refused(KVMETER_TRAPS, 0, NULL, EFAULT);
+	assert_refused(KVMETER_TIMING, 0, &two, EINVAL);
+	/* The vCPU is in long mode, not fresh from a reset. */
+	assert_refused(KVMETER_CPUID, 0, &cpuid, EBUSY);
+	cpuid.reserved[0] = 1;
+	assert_refused(KVMETER_CPUID, 0, &cpuid, EINVAL);
+	destroy();
+}
+
+static void test_reasons_sum_to_exits(void)
+{
+	uint64_t sum = 0;
+	int i;
+
+	create(guest_rounds);
+	run();
+	for (i = 0; i < header.num_desc; i++) {
+		struct kvm_stats_desc *desc = get_stats_descriptor(descs, i, &header);
+
+		if (!strncmp(desc->name, "exit_", 5) &&
+		    (desc->flags & KVM_STATS_UNIT_MASK) == KVM_STATS_UNIT_NONE)
+			sum += sum_of_stat(desc);
+	}
+	TEST_ASSERT_EQ(sum, get_stat("exits"));
+	TEST_ASSERT_EQ(get_stat("exit_cpuid"), NR_CPUID);
+	destroy();
+}
+
+static void test_switch(void)
+{
+	bool shadow = !kvm_is_tdp_enabled();
+
+	create(guest_rounds);
+	set_traps(ALL_EVENTS, 0);
+	run();
+	assert_rounds_counted(1);
+	TEST_ASSERT_EQ(get_stat("observed_cr3"), 1);
+	TEST_ASSERT_EQ(get_stat("observed_cr3_changes"), 0);
+
+	set_traps(0, 0);
+	run();
+	assert_rounds_counted(shadow ? 2 : 1);
+	TEST_ASSERT_EQ(get_stat("observed_cr3"), shadow);
+	TEST_ASSERT_EQ(get_stat("observed_cr3_changes"), !shadow);
+	TEST_ASSERT_EQ(get_stat("induced_exits_cr3_write"),
+		       shadow ? 0 : NR_FLUSH + NR_NOFLUSH);
+	destroy();
+}
+
+static void test_timing(void)
+{
+	create(guest_rounds);
+	run();
+	TEST_ASSERT_EQ(get_stat("exit_cpuid_ns"), 0);
+
+	set_timing(1);
+	run();
+	TEST_ASSERT(get_stat("exit_cpuid_ns"), "CPUID exits took no time");
+	TEST_ASSERT_EQ(get_stat("exit_class_insn_hist"), NR_CPUID);
+
+	/* Time in userspace is not part of the exit that led there. */
+	usleep(200000);
+	run();
+	TEST_ASSERT(get_stat("time_userspace_ns") >= 200000000, "Lost the sleep");
+	TEST_ASSERT(get_stat("exit_io_ns") < get_stat("time_userspace_ns") / 2,
+		    "The sleep was charged to the I/O exit");
+
+	set_timing(0);
+	run();
+	TEST_ASSERT_EQ(get_stat("exit_class_insn_hist"), 2 * NR_CPUID);
+
+	/* Destroying a vCPU that is being timed must release the static key. */
+	set_timing(1);
+	destroy();
+}
+
+static void test_budget(void)
+{
+	struct kvmeter_traps traps;
+
+	create(guest_rounds);
+	set_traps(KVMETER_EVENT_CR3, NR_FLUSH + 1);
+	run();
+	TEST_ASSERT_EQ(get_stat("exit_cr3_write"), NR_FLUSH + 1);
+	TEST_ASSERT_EQ(get_stat("cr3_writes_flush"), NR_FLUSH);
+	TEST_ASSERT_EQ(get_stat("cr3_writes_noflush"), 1);
+	vcpu_device_attr_get(vcpu, KVMETER_TRAPS, 0, &traps);
+	TEST_ASSERT_EQ(traps.events, 0);
+	destroy();
+}
+
+static void assert_run_flushes(int expected)
+{
+	uint64_t flushes = get_stat("tlb_flush");
+
+	run();
+	flushes = get_stat("tlb_flush") - flushes;
+	TEST_ASSERT(flushes >= expected, "Expected %d flushes, got %lu",
+		    expected, flushes);
+}
+
+/* A guest can't see a missing flush on every CPU, so look at what KVM did. */
+static void test_invalidations_flush(void)
+{
+	create(guest_invalidations);
+	set_traps(ALL_EVENTS, 0);
+	run();
+	assert_run_flushes(NR_INVPCID);
+	assert_run_flushes(NR_INVLPG);
+	destroy();
+}
+
+static void test_cr3_is_fresh_when_trap_is_set(void)
+{
+	struct kvm_sregs sregs;
+
+	create(guest_change_pcid);
+	run();
+	run();
+	set_traps(KVMETER_EVENT_CR3, 0);
+	vcpu_sregs_get(vcpu, &sregs);
+	TEST_ASSERT_EQ(sregs.cr3 & 0xfff, OTHER_PCID);
+	destroy();
+}
+
+/* Start with traps or without, and switch while L2 is running. */
+static void run_nested(uint32_t before, uint32_t after)
+{
+	vm_vaddr_t nested;
+
+	create(l1_guest);
+	if (kvm_cpu_has(X86_FEATURE_VMX))
+		vcpu_alloc_vmx(vm, &nested);
+	else
+		vcpu_alloc_svm(vm, &nested);
+	vcpu_args_set(vcpu, 1, nested);
+
+	set_traps(before, 0);
+	run();
+	TEST_ASSERT_EQ(get_stat("guest_mode"), 1);
+	set_traps(after, 0);
+	run();
+	TEST_ASSERT_EQ(get_stat("exit_cr3_write"), 0);
+	TEST_ASSERT_EQ(get_stat("exit_invpcid"), 0);
+	TEST_ASSERT_EQ(get_stat("exit_invlpg"), 0);
+
+	run();
+	TEST_ASSERT_EQ(get_stat("guest_mode"), 0);
+	TEST_ASSERT_EQ(get_stat("exit_cr3_write"), after ? NR_FLUSH + NR_NOFLUSH : 0);
+	assert_rounds_counted(!!after);
+	destroy();
+}
+
+static void test_l2_is_never_trapped(void)
+{
+	run_nested(ALL_EVENTS, 0);
+	run_nested(0, ALL_EVENTS);
+}
+
+#define RUN_IF(condition, test)						\
+do {									\
+	if (condition) {						\
+		test();							\
+		ksft_test_result_pass("%s\n", #test);			\
+	} else {							\
+		ksft_test_result_skip("%s needs %s\n", #test, #condition); \
+	}								\
+} while (0)
+
+int main(void)
+{
+	bool tdp, nested;
+
+	TEST_REQUIRE(kvm_has_cap(KVMETER_TRAPS));
+	TEST_REQUIRE(kvm_cpu_has(X86_FEATURE_PCID));
+	TEST_REQUIRE(kvm_cpu_has(X86_FEATURE_INVPCID));
+	tdp = kvm_is_tdp_enabled();
+	nested = kvm_cpu_has(X86_FEATURE_VMX) || kvm_cpu_has(X86_FEATURE_SVM);
+
+	ksft_print_header();
+	ksft_set_plan(9);
+	RUN_IF(true, test_descriptors_tile);
+	RUN_IF(true, test_bad_attributes);
+	RUN_IF(true, test_reasons_sum_to_exits);
+	RUN_IF(true, test_switch);
+	RUN_IF(true, test_timing);
+	RUN_IF(true, test_cr3_is_fresh_when_trap_is_set);
+	RUN_IF(tdp, test_budget);
+	RUN_IF(tdp, test_invalidations_flush);
+	RUN_IF(tdp && nested, test_l2_is_never_trapped);
+	ksft_finished();
+}
