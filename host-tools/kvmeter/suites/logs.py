@@ -1,0 +1,42 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Where a test's log goes."""
+
+import hashlib
+from pathlib import Path
+from urllib.parse import quote
+
+from kvmeter.errors import KvmeterError
+
+_LONGEST_STEM = 200
+
+
+def log_name(test: str) -> str:
+    """One visible file for each test, whatever is in its name."""
+    stem = quote(test, safe="")
+    if stem[0] in ".-":
+        stem = f"%{ord(stem[0]):02X}{stem[1:]}"
+    if len(stem) > _LONGEST_STEM:
+        stem = f"{stem[:_LONGEST_STEM]}-{hashlib.sha256(test.encode()).hexdigest()[:16]}"
+    return f"{stem}.log"
+
+
+def empty_log(directory: Path, test: str) -> Path:
+    path = directory / log_name(test)
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"")
+    except OSError as error:
+        raise KvmeterError(
+            f"cannot write {path}: {error.strerror}; choose another directory with --logs"
+        ) from error
+    return path
+
+
+def append_note(log: Path, text: str) -> None:
+    """Our own words, marked so that they cannot be taken for the guest's."""
+    note = "".join(f"kvmeter: {line}\n" for line in text.splitlines())
+    with log.open("a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        if file.read() not in (b"", b"\n"):
+            note = f"\n{note}"
+        file.write(note.encode(errors="backslashreplace"))
