@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """What several test modules share."""
 
+import os
 import subprocess
 import sys
 import time
@@ -17,7 +18,7 @@ from kvmeter.vm.spec import GuestSpec
 KVMETER = str(Path(sys.executable).with_name("kvmeter"))
 ALL_TRAPS = ("cr3", "invpcid", "invlpg")
 # Generous, since the tests share their cores. Only a hang should reach it.
-PATIENCE = 400
+PATIENCE = int(os.environ.get("KVMETER_TEST_PATIENCE", 600))
 
 
 def in_labs(*names):

@@ -17,7 +17,7 @@ from kvmeter.hosts.lab_image import standard_lab
 from kvmeter.vm.guest import start_guest
 from support import PATIENCE, assert_refused, guest_spec, kvmeter, load_kvm, shadow_paging, wait_for
 
-WHOLE_LAB = ("--no-buildid", "--no-buildid-cache", "--all-cpus", "--")
+WHOLE_LAB = ("--output=data", "--no-buildid", "--no-buildid-cache", "--all-cpus", "--")
 # perf's names for exits, from the vendors' manuals, and the counters that each must equal.
 PERF_REASONS = {
     "intel": {
@@ -79,7 +79,7 @@ def check_perf_kvm_stat(lab):
     with lab.workspace() as directory:
         with alongside(lab, directory, ["perf", "kvm", "stat", "record", *WHOLE_LAB]):
             (vcpu,) = run_counts(lab).snapshot.vcpus
-        report = perf_output(lab, directory, "kvm", "stat", "report")
+        report = perf_output(lab, directory, "kvm", "--input=data", "stat", "report")
     samples = {name: int(n) for name, n in re.findall(r"^ *(\w+) +(\d+) +[\d.]+%", report, re.M)}
     ours = dict(vcpu.exit_reasons)
     differences = {}
@@ -98,7 +98,7 @@ def check_tracepoints(lab):
     with lab.workspace() as directory:
         with alongside(lab, directory, ["perf", "record", "-e", "kvmeter:*", *WHOLE_LAB]):
             run_counts(lab, traps=())
-        trace = perf_output(lab, directory, "script", "-F", "event,trace")
+        trace = perf_output(lab, directory, "script", "--input=data", "-F", "event,trace")
     writes = re.findall(r"vcpu 0 old (\w+) new (\w+) rip (\w+)", trace)
     values = [[int(number, 16) for number in write] for write in writes]
     assert len(values) == EVENTS_PER_ROUND["cr3_writes"] + 1

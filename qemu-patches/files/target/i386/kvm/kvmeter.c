@@ -55,6 +55,7 @@ static KvmeterEventList *bits_to_events(uint32_t bits)
 static bool check_settings(const KvmeterSettings *settings, Error **errp)
 {
     uint32_t traps = events_to_bits(settings->traps);
+    const uint32List *vcpu;
 
     if (traps && !kvm_check_extension(kvm_state, KVMETER_TRAPS)) {
         error_setg(errp, "trapping needs the kvmeter patches in KVM, "
@@ -76,7 +77,7 @@ static bool check_settings(const KvmeterSettings *settings, Error **errp)
                    "and the host's KVM lacks them");
         return false;
     }
-    for (uint32List *vcpu = settings->vcpus; vcpu; vcpu = vcpu->next) {
+    for (vcpu = settings->vcpus; vcpu; vcpu = vcpu->next) {
         if (vcpu->value >= current_machine->smp.max_cpus ||
             (phase_check(PHASE_MACHINE_READY) && !qemu_get_cpu(vcpu->value))) {
             error_setg(errp, "there is no vCPU %" PRIu32, vcpu->value);
@@ -88,7 +89,9 @@ static bool check_settings(const KvmeterSettings *settings, Error **errp)
 
 static bool is_chosen(const KvmeterSettings *settings, unsigned index)
 {
-    for (uint32List *vcpu = settings->vcpus; vcpu; vcpu = vcpu->next) {
+    const uint32List *vcpu;
+
+    for (vcpu = settings->vcpus; vcpu; vcpu = vcpu->next) {
         if (vcpu->value == index) {
             return true;
         }

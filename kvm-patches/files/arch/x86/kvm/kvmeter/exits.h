@@ -18,10 +18,6 @@
 #define KVMETER_NSEC(name, field)					\
 	KVMETER_DESC(name, field, CUMULATIVE, SECONDS, -9, 1)
 
-#define KVMETER_EXIT_DESC(name, class)					\
-	KVMETER_COUNTER("exit_" #name,					\
-			exit_reason[KVMETER_SLOT(KVMETER_REASON(name))]),
-
 /*
  * Call exactly once on every path through the vendor's vcpu_run(), whether or
  * not the guest ran.  That is what makes the reasons sum to stat.exits.

@@ -12,13 +12,15 @@
 #include "kvmeter/timing.h"
 
 /* Deferred, so that toggling can't make the host patch text without pause. */
-__read_mostly DEFINE_STATIC_KEY_DEFERRED_FALSE(kvmeter_timing_key, HZ);
+#define DEFINE_RATE_LIMITED_KEY(name) DEFINE_STATIC_KEY_DEFERRED_FALSE(name, HZ)
+
+DEFINE_RATE_LIMITED_KEY(kvmeter_timing_key);
 EXPORT_SYMBOL_GPL(kvmeter_timing_key);
 
-#define KVMETER_CLASS_OF(name, class) [KVMETER_REASON(name)] = KVMETER_CLASS(class),
-
 const u8 kvmeter_class_of[KVMETER_REASON_END] = {
-	KVMETER_REASONS(KVMETER_CLASS_OF)
+#define KVMETER_ROW(name, class) \
+	[KVMETER_REASON(name)] = KVMETER_CLASS(class)
+#include <asm/kvmeter_reasons.h>
 };
 EXPORT_SYMBOL_GPL(kvmeter_class_of);
 

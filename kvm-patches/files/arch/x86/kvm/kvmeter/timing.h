@@ -8,31 +8,10 @@
 
 #include "kvmeter/paging.h"
 
-#define KVMETER_EXIT_NS_DESC(name, class)					\
-	KVMETER_NSEC("exit_" #name "_ns",					\
-		     timing.exit_ns[KVMETER_SLOT(KVMETER_REASON(name))]),
-
 #define KVMETER_HIST_DESC(class)						\
 	KVMETER_DESC("exit_class_" #class "_hist",				\
 		     timing.hist[KVMETER_CLASS(class)], LOG_HIST, SECONDS, -9,	\
 		     KVMETER_HIST_BUCKETS)
-
-#define KVMETER_TIMING_DESCS()							\
-	KVMETER_REASONS(KVMETER_EXIT_NS_DESC)					\
-	KVMETER_HIST_DESC(idle),						\
-	KVMETER_HIST_DESC(insn),						\
-	KVMETER_HIST_DESC(interrupt),						\
-	KVMETER_HIST_DESC(io),							\
-	KVMETER_HIST_DESC(memory),						\
-	KVMETER_HIST_DESC(msr),							\
-	KVMETER_HIST_DESC(nested),						\
-	KVMETER_HIST_DESC(other),						\
-	KVMETER_HIST_DESC(paging),						\
-	KVMETER_NSEC("time_halted_ns", timing.away_ns[KVMETER_HALTED]),		\
-	KVMETER_NSEC("time_userspace_ns", timing.away_ns[KVMETER_USERSPACE]),	\
-	KVMETER_NSEC("time_preempted_ns", timing.away_ns[KVMETER_PREEMPTED]),	\
-	KVMETER_NSEC("time_blocked_ns", timing.away_ns[KVMETER_BLOCKED]),	\
-	KVMETER_OBSERVED_DESCS("timing", timing.observed)
 
 extern struct static_key_false_deferred kvmeter_timing_key;
 extern const u8 kvmeter_class_of[KVMETER_REASON_END];

@@ -4,16 +4,6 @@
 
 #include <linux/kvm_host.h>
 
-#include "kvmeter/exits.h"
-
-#define KVMETER_TRAP_DESCS()							\
-	KVMETER_COUNTER("induced_exits_cr3_write", traps.induced_exits[0]),	\
-	KVMETER_COUNTER("induced_exits_invpcid", traps.induced_exits[1]),	\
-	KVMETER_COUNTER("induced_exits_invlpg", traps.induced_exits[2]),	\
-	KVMETER_DESC("trapping", traps.trapping, INSTANT, BOOLEAN, 0, 1),	\
-	KVMETER_DESC("trap_budget", traps.budget, INSTANT, NONE, 0, 1),		\
-	KVMETER_NSEC("trapped_ns", traps.trapped_ns)
-
 static inline bool kvmeter_is_trapped(struct kvm_vcpu *vcpu, u32 events)
 {
 	return vcpu->kvmeter_traps.events & events;

@@ -30,7 +30,7 @@ static void write_cr3(uint64_t val)
 	asm volatile("mov %0, %%cr3" : : "r"(val) : "memory");
 }
 
-static void invpcid(uint64_t type, uint64_t pcid)
+static void do_invpcid(uint64_t type, uint64_t pcid)
 {
 	uint64_t desc[2] = { pcid, 0x1000 };
 
@@ -46,7 +46,7 @@ static void guest_events(void)
 	for (i = 0; i < NR_NOFLUSH; i++)
 		write_cr3(get_cr3() | NOFLUSH);
 	for (i = 0; i < NR_INVPCID; i++)
-		invpcid(0, OTHER_PCID);
+		do_invpcid(0, OTHER_PCID);
 	for (i = 0; i < NR_INVLPG; i++)
 		asm volatile("invlpg 0x1000" : : : "memory");
 }
@@ -70,7 +70,7 @@ static void guest_invalidations(void)
 
 	GUEST_SYNC(0);
 	for (i = 0; i < NR_INVPCID; i++)
-		invpcid(0, OTHER_PCID);
+		do_invpcid(0, OTHER_PCID);
 	GUEST_SYNC(0);
 	for (i = 0; i < NR_INVLPG; i++)
 		asm volatile("invlpg 0x1000" : : : "memory");

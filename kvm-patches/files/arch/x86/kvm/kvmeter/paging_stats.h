@@ -1,0 +1,17 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* The rows of kvm_vcpu_stats_desc[] for CR3 writes, INVPCID and INVLPG. */
+KVMETER_COUNTER("cr3_writes", paging.cr3_writes),
+KVMETER_COUNTER("cr3_writes_flush", paging.cr3_writes_flush),
+KVMETER_COUNTER("cr3_writes_noflush", paging.cr3_writes_noflush),
+KVMETER_COUNTER("cr3_bit12_flips", paging.cr3_bit12_flips),
+KVMETER_INVPCID_DESC("address", INDIV_ADDR),
+KVMETER_INVPCID_DESC("context", SINGLE_CTXT),
+KVMETER_INVPCID_DESC("all_global", ALL_INCL_GLOBAL),
+KVMETER_INVPCID_DESC("all_nonglobal", ALL_NON_GLOBAL),
+KVMETER_COUNTER("invlpg_insns", paging.invlpg_insns),
+KVMETER_OBSERVED("cr3", paging.observed[0]),
+KVMETER_OBSERVED_CHANGES("cr3", paging.observed[0]),
+KVMETER_OBSERVED("invpcid", paging.observed[1]),
+KVMETER_OBSERVED_CHANGES("invpcid", paging.observed[1]),
+KVMETER_OBSERVED("invlpg", paging.observed[2]),
+KVMETER_OBSERVED_CHANGES("invlpg", paging.observed[2]),
