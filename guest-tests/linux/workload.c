@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/io.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -70,6 +71,15 @@ static void access_port(long count)
 		marker_present();
 }
 
+/* Beginnings, ends and names in no order at all. */
+static void flood_markers(long count)
+{
+	if (ioperm(MARKER_PORT, 1, 1))
+		err(1, "ioperm");
+	while (count--)
+		marker_write(rand() % 2 ? MARKER_BEGIN + rand() % 2 : rand());
+}
+
 static const struct {
 	const char *name;
 	void (*run)(long count);
@@ -78,6 +88,7 @@ static const struct {
 	{ "unmap", map_and_unmap },
 	{ "check-memory", check_memory },
 	{ "port-access", access_port },
+	{ "markers", flood_markers },
 };
 
 int main(int argc, char **argv)

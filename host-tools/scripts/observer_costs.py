@@ -32,7 +32,7 @@ EXITS = ("cpuid", "port-in-kernel", "port-in-qemu", "fast-path")
 COUNTING, TIMING = "kvmeter, counting", "kvmeter, counting and timing"
 PEERS = {
     "the smallest BPF counter": ["observe", "bpf"],
-    "perf kvm stat record": ["perf", "kvm", "stat", "record", "-odata", "-B", "-N", "-a", "--"],
+    "perf kvm stat record": ["perf", "kvm", "stat", "record", "-odata", "-a", "--"],
     "kvm_stat's method": ["observe", "filters"],
 }
 # What was measured, the figure, and the most that it may be.

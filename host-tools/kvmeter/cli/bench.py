@@ -4,7 +4,7 @@ from dataclasses import replace
 import click
 
 from kvmeter.cli.host_options import host_options
-from kvmeter.cli.options import timeout_option
+from kvmeter.cli.options import mask_option, rows_format_option, timeout_option
 from kvmeter.counters.entry_costs import GROUPS, MAX_SAMPLES, entry_guest, measure
 from kvmeter.hosts.choose import HostChoice, open_host
 from kvmeter.progress import log
@@ -15,13 +15,19 @@ from kvmeter.report.bench import print_costs
 @click.argument("groups", nargs=-1, type=click.Choice(GROUPS))
 @host_options
 @click.option("--samples", type=click.IntRange(1, MAX_SAMPLES), default=1000, show_default=True)
+@mask_option("CPUID features to hide.")
 @timeout_option(900, "How long the guest may run.")
-@click.option("--format", "output", type=click.Choice(["table", "json", "csv"]), default="table")
+@rows_format_option
 def command(
-    groups: tuple[str, ...], choice: HostChoice, samples: int, timeout: float, output: str
+    groups: tuple[str, ...],
+    choice: HostChoice,
+    samples: int,
+    mask: tuple[str, ...] | None,
+    timeout: float,
+    output: str,
 ) -> None:
     """Time system calls, page faults, CR3 writes and exits in a bare guest. Nothing is trapped."""
-    spec = entry_guest(choice.stack, groups, samples)
+    spec = replace(entry_guest(choice.stack, groups, samples), mask=mask or ())
     with open_host(replace(choice, needs_patches=False), memory_mib=spec.memory_mib) as host:
         log.info("Running the benchmarks")
         costs = measure(host, spec, timeout)

@@ -2,10 +2,11 @@
 import click
 
 from kvmeter.cli.host_options import GuestJob, guest_options
-from kvmeter.cli.options import format_option, timeout_option
+from kvmeter.cli.options import rows_format_option, timeout_option
 from kvmeter.counters.counting import DEFAULT_SECONDS, count
 from kvmeter.hosts.choose import open_host
 from kvmeter.progress import log
+from kvmeter.report.counters_csv import print_csv
 from kvmeter.report.counters_json import print_json, run_json
 from kvmeter.report.counters_table import print_regions, print_snapshot
 from kvmeter.report.terminal import print_text
@@ -17,7 +18,7 @@ _CONSOLE_LINES = 10
 @guest_options
 @click.option("--until", metavar="TEXT", help="Stop when the guest has printed this.")
 @timeout_option(DEFAULT_SECONDS, "How long the guest may run.")
-@format_option
+@rows_format_option
 def command(job: GuestJob, until: str | None, timeout: float, output: str) -> int:
     """Boot IMAGE, and print its counters when it has exited.
 
@@ -34,6 +35,8 @@ def command(job: GuestJob, until: str | None, timeout: float, output: str) -> in
         run = count(host, job.spec, until, timeout)
     if output == "json":
         print_json(run_json(run))
+    elif output == "csv":
+        print_csv(run.snapshot, run.regions)
     else:
         for line in run.console.splitlines()[-_CONSOLE_LINES:]:
             print_text(f"guest: {line}")

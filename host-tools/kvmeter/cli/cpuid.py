@@ -1,30 +1,26 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 import click
 
-from kvmeter.cli.options import format_option
+from kvmeter.cli.options import format_option, mask_option
 from kvmeter.cli.vm_options import RunningVm, vm_options
 from kvmeter.report.counters_json import print_json
 from kvmeter.report.settings import print_mask
 from kvmeter.vm import control
-from kvmeter.vm.names import parse_features
 
 
 @click.command("cpuid")
 @vm_options
-@click.option(
-    "--mask", multiple=True, metavar="FEATURES", help="Hide these, such as pcid,invpcid; or none."
-)
+@mask_option("Hide these, such as pcid,invpcid; or none.")
 @click.option("--reset", is_flag=True, help="Reset the guest, as its reset button would.")
 @format_option
-def command(vm: RunningVm, mask: tuple[str, ...], reset: bool, output: str) -> None:
+def command(vm: RunningVm, mask: tuple[str, ...] | None, reset: bool, output: str) -> None:
     """Show or change which CPUID features a running VM hides.
 
     A new mask replaces the old one, and takes effect at the next reset.
     """
-    features = parse_features(",".join(mask)) if mask else None
     with vm.connect() as (qmp, source):
-        if features is not None:
-            control.set_mask(qmp, features)
+        if mask is not None:
+            control.set_mask(qmp, mask)
         if reset:
             control.reset(qmp)
         state = control.query(qmp)

@@ -9,13 +9,13 @@ import click
 
 from kvmeter.build.sources import LINUX, QEMU
 from kvmeter.build.stack import Stack
-from kvmeter.cli.options import PATH, Command, mebibytes, option_group
+from kvmeter.cli.options import PATH, Command, mask_option, mebibytes, option_group
 from kvmeter.errors import KvmeterError
 from kvmeter.hosts.choose import HostChoice
 from kvmeter.hosts.kvm import KvmChoice, parse_parameters
 from kvmeter.report.counters_json import print_json
 from kvmeter.vm.image import own_guest
-from kvmeter.vm.names import parse_events, parse_features
+from kvmeter.vm.names import parse_events
 from kvmeter.vm.spec import GuestSpec
 
 
@@ -92,12 +92,11 @@ def _guest(
     initrd: Path | None,
     trap: tuple[str, ...],
     timing: bool,
-    mask: tuple[str, ...],
+    mask: tuple[str, ...] | None,
     regions: bool,
     dry_run: bool,
 ) -> GuestJob:
     traps = parse_events(",".join(trap)) if trap else ()
-    masked = parse_features(",".join(mask)) if mask else ()
     memory_mib = mebibytes(memory)
     if (traps or timing) and choice.kvm.variant == "stock":
         raise KvmeterError(
@@ -115,7 +114,7 @@ def _guest(
         memory_mib=memory_mib,
         traps=traps,
         timing=timing,
-        mask=masked,
+        mask=mask or (),
         regions=regions,
     )
     spec.check()
@@ -139,7 +138,7 @@ def guest_options(command: Command) -> Command:
             help="Make cr3,invpcid,invlpg exit, to count them. Slows the guest.",
         ),
         click.option("--timing", is_flag=True, help="Time the host's handling of each exit."),
-        click.option("--mask", multiple=True, metavar="FEATURES", help="CPUID features to hide."),
+        mask_option("CPUID features to hide."),
         click.option("--regions", is_flag=True, help="Let the guest mark regions to count."),
         click.option("--dry-run", is_flag=True, help="Print QEMU's command line, and stop."),
     )

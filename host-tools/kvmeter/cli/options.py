@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from kvmeter.errors import KvmeterError
+from kvmeter.vm.names import parse_features
 
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
@@ -55,9 +56,22 @@ def mebibytes(text: str) -> int:
     return int(size)
 
 
-format_option = click.option(
-    "--format", "output", type=click.Choice(["table", "json"]), default="table", show_default=True
-)
+def _format_option(*formats: str) -> Decorator:
+    choice = click.Choice(formats)
+    return click.option("--format", "output", type=choice, default="table", show_default=True)
+
+
+format_option = _format_option("table", "json")
+rows_format_option = _format_option("table", "json", "csv")
+
+
+def mask_option(help_text: str) -> Decorator:
+    """Gives the features, or None if the option is absent."""
+
+    def parse(_context: object, _option: object, texts: tuple[str, ...]) -> tuple[str, ...] | None:
+        return parse_features(",".join(texts)) if texts else None
+
+    return click.option("--mask", multiple=True, metavar="FEATURES", callback=parse, help=help_text)
 
 
 def timeout_option(default: float | None, what: str) -> Decorator:

@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 import click
 
-from kvmeter.cli.options import format_option
+from kvmeter.cli.options import rows_format_option
 from kvmeter.cli.vm_options import RunningVm, vm_options
+from kvmeter.report.counters_csv import print_csv
 from kvmeter.report.counters_json import print_json, regions_json, snapshot_json
 from kvmeter.report.counters_table import print_regions, print_snapshot
 
@@ -10,7 +11,7 @@ from kvmeter.report.counters_table import print_regions, print_snapshot
 @click.command("stat")
 @vm_options
 @click.option("--regions", "with_regions", is_flag=True, help="Also the regions that it marked.")
-@format_option
+@rows_format_option
 def command(vm: RunningVm, with_regions: bool, output: str) -> None:
     """Print a running VM's counters. Works on a stock QEMU and a stock KVM too."""
     with vm.connect() as (_, source):
@@ -18,6 +19,8 @@ def command(vm: RunningVm, with_regions: bool, output: str) -> None:
         regions = source.regions() if with_regions else None
     if output == "json":
         print_json(snapshot_json(snapshot) | (regions_json(regions) if regions else {}))
+    elif output == "csv":
+        print_csv(snapshot, regions)
     else:
         print_snapshot(snapshot)
         if regions:

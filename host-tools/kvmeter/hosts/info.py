@@ -26,6 +26,11 @@ class HostInfo:
         }.get(self.kind, "an unknown host")
 
     @property
+    def clock(self) -> str:
+        """What times from this host are."""
+        return {True: "emulated", False: "hardware", None: "unknown"}[self.emulated]
+
+    @property
     def tick_unit(self) -> str | None:
         """What a guest's TSC counts. None if that is nothing worth showing."""
         return {"native": "TSC cycles", "intel": "instructions"}.get(self.kind)

@@ -34,7 +34,7 @@ def _vcpu(vcpu: VcpuCounters) -> Json:
 def snapshot_json(snapshot: Snapshot) -> Json:
     return {
         "host": snapshot.host.to_json(),
-        "clock": {True: "emulated", False: "hardware", None: "unknown"}[snapshot.host.emulated],
+        "clock": snapshot.host.clock,
         "epoch": snapshot.epoch,
         "timestamp_ns": snapshot.timestamp_ns,
         "interval_ns": snapshot.interval_ns,

@@ -129,6 +129,20 @@ def test_launch_with_stat_trap_and_cpuid(short_path):
     assert_nothing_is_left(short_path)
 
 
+def test_launch_ends_with_its_guest(short_path):
+    result = kvmeter(
+        "launch", "@misbehave", *AMD, "--append", "exit=3", "--qmp", short_path / "qmp"
+    )
+    assert (result.returncode, result.stdout) == (1, "INFO: misbehaving\n"), result.stderr
+    assert not list(short_path.iterdir())
+
+
+def test_bench_as_csv():
+    result = kvmeter("bench", "paging", *AMD, "--samples", 5, "--mask", "pcid", "--format", "csv")
+    rows = [line.split(",")[:5] for line in result.stdout.splitlines()[1:]]
+    assert rows == [[case, "5", "", "", ""] for case in ("empty", "invlpg", "cr3-without-pcid")]
+
+
 def test_a_budget_finds_pti_in_a_live_guest(short_path):
     append = "quiet pti=on -- echo busy; workload getppid 1000000000"
     with launched(short_path, "@linux", *AMD, "--append", append) as (_, socket, serial):

@@ -17,7 +17,7 @@ from kvmeter.hosts.lab_image import standard_lab
 from kvmeter.vm.guest import start_guest
 from support import PATIENCE, assert_refused, guest_spec, kvmeter, load_kvm, shadow_paging, wait_for
 
-WHOLE_LAB = ("--output=data", "--no-buildid", "--no-buildid-cache", "--all-cpus", "--")
+WHOLE_LAB = ("--output=data", "--all-cpus", "--")
 # perf's names for exits, from the vendors' manuals, and the counters that each must equal.
 PERF_REASONS = {
     "intel": {

@@ -11,7 +11,7 @@ from kvmeter.vm import control
 from kvmeter.vm.guest import Ending, start_guest
 from support import ALL_TRAPS, guest_spec, hmp, in_labs, plug_vcpu, wait_for, wait_until
 
-# Each vCPU checks its memory inside regions; one also runs a guest of its own.
+# Each vCPU checks its memory. One also runs a guest, and the other floods the marker.
 BUSY = """\
 insmod irqbypass.ko && insmod kvm.ko && insmod kvm-$1.ko || exit
 repeat() {
@@ -23,9 +23,11 @@ repeat() {
 repeat first kvmeter-region -c 0 first workload check-memory 2 &
 repeat second kvmeter-region -c 1 second workload check-memory 2 &
 repeat nested taskset 2 nested-guest 20000 &
+repeat flood taskset 1 workload markers 300 &
 wait
 """
 SNAPSHOT_BYTES = 1 << 20
+MAX_REGIONS = 8
 
 
 def busy_initrd(stack, path):
@@ -48,7 +50,7 @@ class Stress:
         """Each part of the guest must get through a whole round from now on."""
         assert self.guest.wait(None, Deadline(0)) is Ending.TIMEOUT, self.guest.console.text[-2000:]
         self.guest.console.skip()
-        for name in ("first", "second", "nested"):
+        for name in ("first", "second", "nested", "flood"):
             wait_for(self.guest, f"healthy {name}")
 
     def flip(self):
@@ -110,8 +112,9 @@ class Stress:
 def test_switches_under_a_busy_guest(lab, stack, tmp_path, pytestconfig):
     flips = pytestconfig.getoption("flips")
     append = f"quiet pti=on -- sh busy {lab.info.kind}"
-    spec = guest_spec("linux", append, smp=2, max_cpus=3, memory_mib=96, regions=True)
-    spec = replace(spec, initrd=busy_initrd(stack, tmp_path / "initrd"))
+    spec = guest_spec("linux", append, smp=2, max_cpus=3, memory_mib=96)
+    marker = ("-device", f"x-kvmeter-marker,max-regions={MAX_REGIONS}")
+    spec = replace(spec, initrd=busy_initrd(stack, tmp_path / "initrd"), qemu_options=marker)
     with start_guest(lab, spec, one_boot=False) as guest:
         stress = Stress(guest, seed=pytestconfig.getoption("seed"))
         stress.add_snapshot_disk()
@@ -132,6 +135,7 @@ def test_switches_under_a_busy_guest(lab, stack, tmp_path, pytestconfig):
         regions = stress.source.regions()
 
     assert not [line for line in guest.console.text.splitlines() if "BUG" in line or "Oops" in line]
-    assert {region.name for region in regions.complete} == {"first", "second"}
+    assert 0 < len(regions.complete) <= MAX_REGIONS
+    assert regions.dropped > 0
     for name in ("cr3_writes", "invpcid_address", "exit_nested_entry", "exit_cr3_write_ns"):
         assert stress.last.vcpus[1].counter(name) > 0, name

@@ -1,13 +1,16 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The counter model: what is not observed is not zero, and differences never go wrong."""
 
+import csv
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from kvmeter.analysis.histograms import percentile_bounds
-from kvmeter.counters.snapshot import Snapshot, VcpuCounters
+from kvmeter.counters.snapshot import Region, Regions, Snapshot, VcpuCounters
 from kvmeter.errors import KvmeterError
 from kvmeter.hosts.info import UNKNOWN_HOST, lab_info
+from kvmeter.report.counters_csv import print_csv
 from kvmeter.report.counters_json import snapshot_json
 from kvmeter.report.counters_table import print_snapshot
 from kvmeter.report.terminal import printable
@@ -73,6 +76,18 @@ def test_no_difference_across_epochs_or_a_zeroed_counter():
 def test_a_total_over_some_vcpus_is_starred(capsys):
     print_snapshot(snapshot(vcpu(0, 1234, observed=True), vcpu(1)))
     assert row(capsys.readouterr().out, "cr3_writes") == ["*1,234", "1,234", "n/a"]
+
+
+def test_csv_leaves_the_unobserved_empty_and_a_name_as_text(capsys):
+    region = Region('=cmd("x"),y', 0, "1", 1, (vcpu(writes=4, observed=True),))
+    print_csv(snapshot(vcpu()), Regions((region,)))
+    rows = csv.DictReader(capsys.readouterr().out.splitlines())
+    assert [
+        (r["region"], r["value"], r["coverage"]) for r in rows if r["counter"] == "cr3_writes"
+    ] == [
+        ("", "", "none"),
+        ('\'=cmd("x"),y', "4", "full"),
+    ]
 
 
 def test_many_vcpus_are_all_shown(capsys):
