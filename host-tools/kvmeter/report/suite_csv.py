@@ -9,6 +9,7 @@ from kvmeter.report.suite_json import COUNTERS
 from kvmeter.report.suite_table import one_line
 from kvmeter.suites.comparison import Comparison
 from kvmeter.suites.results import Result
+from kvmeter.vm.names import EVENTS
 
 
 def _text(text: str) -> str:
@@ -17,11 +18,13 @@ def _text(text: str) -> str:
 
 
 def _cells(run: Result) -> dict[str, object]:
+    coverage = {f"coverage_{event}": run.coverage(event) for event in EVENTS}
     counters = {name: run.total(name) for name in COUNTERS}
     return {
         "name": _text(run.name),
         "verdict": run.verdict,
         "reason": _text(run.reason),
+        **coverage,
         **counters,
     }
 

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from kvmeter.counters import names
-from kvmeter.counters.snapshot import Coverage
 from kvmeter.hosts.info import HostInfo
 from kvmeter.report.counters_json import Json
 from kvmeter.suites.comparison import Comparison
@@ -20,11 +19,6 @@ def list_json(sections: Sequence[Section]) -> Json:
     return {"tests": [{"name": section.name, "groups": section.groups} for section in sections]}
 
 
-def _coverage(result: Result, group: str) -> Coverage:
-    seen = {vcpu.coverage(group) for vcpu in result.vcpus} or {Coverage.NONE}
-    return seen.pop() if len(seen) == 1 else Coverage.PARTIAL
-
-
 def _judged(judged: Judged) -> Json:
     return {"name": judged.name, "verdict": judged.verdict, "reason": judged.reason or None}
 
@@ -35,11 +29,12 @@ def _result(result: Result) -> Json:
         "timed_out": result.timed_out,
         "broken": result.broken,
         "checks": Counter(check.result.lower() for check in result.checks),
+        "summary": result.summary or None,
         "failed_checks": result.details,
         "missing_features": result.missing_features,
         "wall_seconds": round(result.wall_seconds, 3),
         "log": result.log and str(result.log),
-        "coverage": {event: _coverage(result, event) for event in EVENTS},
+        "coverage": {event: result.coverage(event) for event in EVENTS},
         "counters": {name: result.total(name) for name in COUNTERS} | dict(result.exit_reasons),
     }
 

@@ -30,8 +30,7 @@ def progress_line(number: int, of: int, mode: str, result: Result) -> str:
 def _paging_cell(result: Result, group: str) -> str:
     if (total := result.total(*_PAGING[group])) is None:
         return "n/a"
-    is_whole = all(vcpu.coverage(group) is Coverage.FULL for vcpu in result.vcpus)
-    return f"{'' if is_whole else '*'}{total:,}"
+    return f"{'' if result.coverage(group) is Coverage.FULL else '*'}{total:,}"
 
 
 def _counter_cells(result: Result) -> list[str]:

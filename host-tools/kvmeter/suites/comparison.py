@@ -67,6 +67,9 @@ class Comparison:
     @cached_property
     def differences(self) -> list[Difference]:
         found = [Difference("the ending", {mode: _ending(run) for mode, run in self.runs.items()})]
+        ended = {mode: run for mode, run in self.runs.items() if not run.cut_short}
+        summaries = {mode: run.summary or _ABSENT for mode, run in ended.items()}
+        found.append(Difference("the summary", summaries))
         checks = {mode: _by_identity(run) for mode, run in self.runs.items()}
         texts: dict[tuple[str, int], str] = {}
         for of_run in checks.values():
@@ -77,7 +80,7 @@ class Comparison:
                 mode: of_run[identity].result if identity in of_run else _ABSENT
                 for mode, of_run in checks.items()
                 # A run that was cut short says nothing of the checks that it did not reach.
-                if identity in of_run or not self.runs[mode].cut_short
+                if identity in of_run or mode in ended
             }
             found.append(Difference(text, results))
         return [each for each in found if len(set(each.results.values())) > 1]

@@ -11,7 +11,7 @@ from kvmeter.hosts.base import Deadline, Host
 from kvmeter.suites.cpu_features import missing_features
 from kvmeter.suites.logs import append_note
 from kvmeter.suites.plan import Planned
-from kvmeter.suites.results import Result, Verdict, judge, parse_checks
+from kvmeter.suites.results import Result, Verdict, judge, parse_checks, parse_summary
 from kvmeter.suites.settings import FileChecks
 from kvmeter.vm.guest import Ending, Guest, start_guest
 
@@ -43,7 +43,8 @@ class _Run:
 
     def read_checks(self) -> None:
         console = self._log.read_bytes().decode(errors="replace")
-        self.result = replace(self.result, checks=parse_checks(console))
+        checks, summary = parse_checks(console), parse_summary(console)
+        self.result = replace(self.result, checks=checks, summary=summary)
 
     def on(self, host: Host) -> None:
         spec = self._settings.spec

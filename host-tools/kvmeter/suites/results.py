@@ -9,7 +9,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Protocol
 
-from kvmeter.counters.snapshot import VcpuCounters
+from kvmeter.counters.snapshot import Coverage, VcpuCounters
 from kvmeter.vm.guest import Ending
 
 _ALL_SKIPPED, _ABORTED = 38, 63
@@ -55,6 +55,8 @@ class Result:
     verdict: Verdict
     reason: str = ""
     checks: Sequence[Check] = ()
+    # The guest's own totals, which also count the checks that it passed in silence.
+    summary: str = ""
     exit_code: int | None = None
     timed_out: bool = False
     # QEMU, KVM or the lab went wrong, so the host cannot be trusted with another test.
@@ -80,6 +82,10 @@ class Result:
         observed = [count for count in counts if count is not None]
         return sum(observed) if observed else None
 
+    def coverage(self, group: str) -> Coverage:
+        seen = {vcpu.coverage(group) for vcpu in self.vcpus} or {Coverage.NONE}
+        return seen.pop() if len(seen) == 1 else Coverage.PARTIAL
+
     @property
     def exit_reasons(self) -> list[tuple[str, int]]:
         """Those that occurred, the most frequent first. A stock KVM gives none."""
@@ -90,6 +96,11 @@ def parse_checks(console: str) -> list[Check]:
     # What follows the last newline was cut short.
     matches = map(_CHECK.fullmatch, console.replace("\r", "").split("\n")[:-1])
     return [Check(match[1], match[2]) for match in matches if match]
+
+
+def parse_summary(console: str) -> str:
+    summaries: list[str] = re.findall(r"^SUMMARY: (.*?)\r*\n", console, re.MULTILINE)
+    return summaries[-1] if summaries else ""
 
 
 def judge(ending: Ending, exit_code: int | None, checks: Sequence[Check]) -> tuple[Verdict, str]:

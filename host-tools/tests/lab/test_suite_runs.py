@@ -93,7 +93,7 @@ def test_our_own_guests_see_no_difference_from_stock(tmp_path):
     assert (result.returncode, tests["counts"]["agreement"]) == (0, "same")
     runs = tests["counts"]["runs"]
     # One check for each of its two CPUs.
-    assert [run["checks"] for run in runs.values()] == [{"pass": 2}] * 3
+    assert [(r["checks"], r["summary"]) for r in runs.values()] == [({"pass": 2}, "2 tests")] * 3
     assert {mode: run["coverage"]["cr3"] for mode, run in runs.items()} == {
         "stock": "unsupported",
         "patched": "none",

@@ -17,7 +17,7 @@ from kvmeter.report.suite_table import print_comparisons, print_results
 from kvmeter.report.suite_tap import tap
 from kvmeter.suites.comparison import Comparison
 from kvmeter.suites.logs import append_note, log_name
-from kvmeter.suites.results import Check, Result, Verdict, judge, parse_checks
+from kvmeter.suites.results import Check, Result, Verdict, judge, parse_checks, parse_summary
 from kvmeter.vm.guest import Ending
 
 HOST = lab_info("amd")
@@ -40,7 +40,7 @@ def vcpu(index, **stats):
 
 
 def printing(console, like=PASSED):
-    return replace(like, checks=parse_checks(console))
+    return replace(like, checks=parse_checks(console), summary=parse_summary(console))
 
 
 def compare(*runs):
@@ -109,6 +109,13 @@ def test_runs_that_were_cut_short_are_compared_as_far_as_they_got(like):
     assert compare(far, far, printing("FAIL: one\n", like)).agreement == "differs"
 
 
+def test_checks_that_pass_in_silence_are_compared_by_their_number():
+    nine, eight = printing("SUMMARY: 9 tests\r\n"), printing("SUMMARY: 8 tests\r\n")
+    assert compare(nine, nine, eight).details == [
+        "the summary: stock 9 tests, patched 9 tests, trapped 8 tests"
+    ]
+
+
 def test_a_hang_in_one_mode_differs():
     assert compare(PASSED, PASSED, HUNG).details == [
         "the ending: stock pass (exit code 0), patched pass (exit code 0), trapped timeout"
@@ -130,6 +137,8 @@ def test_a_partial_count_says_so(capsys):
     print_results([result], HOST)
     assert words_of_row(capsys, "good").endswith(" *7 n/a")
     assert results_json([result], HOST)["tests"][0]["coverage"]["cr3"] == "partial"
+    [row] = csv.DictReader(results_csv([result]).splitlines())
+    assert row["coverage_cr3"] == "partial"
 
 
 def test_a_stock_kvm_has_no_reasons_to_show(capsys):
