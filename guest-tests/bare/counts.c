@@ -91,7 +91,7 @@ static void decoys(void)
 	expect(GP_VECTOR, try_in_user(load_cr3, (u64)pml4));
 	if (can_invpcid) {
 		expect(GP_VECTOR, try_in_kernel(invpcid_of_type, 4));
-		expect(GP_VECTOR, try_in_kernel(invpcid_of_type, BIT(32)));
+		expect(GP_VECTOR, try_in_kernel(invpcid_of_type, ~0ul));
 		expect(GP_VECTOR, try_in_kernel(invpcid_of_pcid, BIT(12)));
 		expect(GP_VECTOR, try_in_kernel(invpcid_of_address, NONCANONICAL));
 		expect(GP_VECTOR, try_in_user(invpcid_of_type, INVPCID_ALL_GLOBAL));

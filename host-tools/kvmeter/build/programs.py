@@ -1,9 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Our own C programs, each directory built by its Makefile."""
+"""Our own C programs and modules, each directory built by its Makefile or Kbuild file."""
 
 from pathlib import Path
 
 from kvmeter.build.cache import content_key, empty_directory, product, read_tree, write_changed
+from kvmeter.build.kernel import Kernel
 from kvmeter.build.requirements import require
 from kvmeter.build.steps import JOBS, Step
 
@@ -19,3 +20,16 @@ def build_programs(name: str, sources: Path, subdirectory: str = ".") -> Path:
 
     directory = product(name.lower().replace(" ", "-"), content_key(files), build)
     return directory / "tree" / subdirectory
+
+
+def build_module(kernel: Kernel, sources: Path) -> Path:
+    """The external module that is named after its directory."""
+    files = read_tree(sources)
+
+    def build(out: Path) -> None:
+        write_changed(empty_directory(out / "tree"), files)
+        step = Step(f"Building the {sources.name} module", out)
+        step.run("make", "-C", kernel.objects, f"M={out}/tree")
+
+    directory = product(sources.name, content_key(kernel.key, files), build)
+    return directory / "tree" / f"{sources.name}.ko"

@@ -2,6 +2,7 @@
 """Dispatch to a command, and turn whatever goes wrong into one line and an exit status."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -66,6 +67,9 @@ def main() -> NoReturn:
         # nohup ignores SIGHUP on purpose.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)
+    # A name that the locale cannot write is no reason to lose a result.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     show_progress()
     try:
         status = kvmeter.main(prog_name="kvmeter", standalone_mode=False)

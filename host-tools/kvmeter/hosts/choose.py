@@ -16,7 +16,7 @@ from kvmeter.hosts.native import NativeHost, native_obstacle
 from kvmeter.progress import log
 
 # What a lab needs for itself, beside its guest's memory.
-_LAB_MIB = 512
+LAB_MIB = 512
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,6 @@ def open_host(
         yield NativeHost(choice.stack)
         return
     spec = standard_lab(choice.stack, kind)
-    spec = replace(spec, cpus=cpus, memory_mib=memory_mib + _LAB_MIB, programs=programs)
+    spec = replace(spec, cpus=cpus, memory_mib=memory_mib + LAB_MIB, programs=programs)
     with boot_lab(spec, choice.kvm) as lab:
         yield lab

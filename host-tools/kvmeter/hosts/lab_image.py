@@ -7,12 +7,20 @@ from pathlib import Path
 
 from kvmeter.build.initramfs import Initramfs
 from kvmeter.build.kvm_modules import MODULES
-from kvmeter.build.programs import build_programs
+from kvmeter.build.programs import build_module, build_programs
 from kvmeter.build.qemu import PROGRAM
 from kvmeter.build.stack import Stack
 from kvmeter.hosts.info import lab_mark
 
 QEMU_PREFIX = "/usr/local"
+_KERNEL_ARGUMENTS = (
+    "console=ttyS0,115200",
+    "loglevel=5",  # warnings and worse reach the console
+    "printk.devkmsg=on",
+    "mitigations=off",  # they would only slow an emulator
+    "tsc=reliable",  # or the watchdog gives it up on two emulated processors
+    "nohpet",  # it would take the PIT's interrupt line, which the heartbeat needs
+)
 
 
 @dataclass(frozen=True)
@@ -37,17 +45,14 @@ class LabSpec:
 
     @property
     def command_line(self) -> str:
-        # Level 5 lets warnings through to the console. Mitigations would only slow an emulator.
-        fixed = (
-            "console=ttyS0,115200 loglevel=5 mitigations=off printk.devkmsg=on cryptomgr.notests"
-        )
-        # Two emulated processors disagree on the TSC, and the watchdog would then distrust it.
-        return " ".join([fixed, "tsc=reliable", lab_mark(self.kind), *self.kernel_arguments])
+        return " ".join([*_KERNEL_ARGUMENTS, lab_mark(self.kind), *self.kernel_arguments])
 
 
 def standard_lab(stack: Stack, kind: str) -> LabSpec:
     modules = {"patched": stack.patched_modules, "stock": stack.kernel.stock_modules}
     needed = stack.kernel.kvm_dependencies
+    if kind == "intel":
+        needed += (build_module(stack.kernel, Path(__file__).with_name("heartbeat")),)
     return LabSpec(kind, stack.kernel.image, modules, stack.qemu_prefix, boot_modules=needed)
 
 

@@ -6,18 +6,13 @@ import sys
 
 from kvmeter.counters import names
 from kvmeter.counters.snapshot import Coverage, Regions, Snapshot
-from kvmeter.report.terminal import printable
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a guest's name for a region as a formula."""
-    return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + printable(cell)
+from kvmeter.report.terminal import spreadsheet_text
 
 
 def print_csv(snapshot: Snapshot, regions: Regions | None) -> None:
     """A counter that was not observed has an empty value."""
     scopes = [("", None, snapshot.vcpus)] + [
-        (_as_text(region.name), region.marking_vcpu, region.vcpus)
+        (spreadsheet_text(region.name), region.marking_vcpu, region.vcpus)
         for region in (regions.complete if regions else ())
     ]
     writer = csv.writer(sys.stdout, lineterminator="\n")

@@ -7,23 +7,19 @@ from collections.abc import Iterator, Sequence
 
 from kvmeter.report.suite_json import COUNTERS
 from kvmeter.report.suite_table import one_line
+from kvmeter.report.terminal import spreadsheet_text
 from kvmeter.suites.comparison import Comparison
 from kvmeter.suites.results import Result
 from kvmeter.vm.names import EVENTS
-
-
-def _text(text: str) -> str:
-    """A spreadsheet would take some texts for formulas."""
-    return ("'" if text.startswith(("=", "+", "-", "@")) else "") + one_line(text)
 
 
 def _cells(run: Result) -> dict[str, object]:
     coverage = {f"coverage_{event}": run.coverage(event) for event in EVENTS}
     counters = {name: run.total(name) for name in COUNTERS}
     return {
-        "name": _text(run.name),
+        "name": spreadsheet_text(one_line(run.name)),
         "verdict": run.verdict,
-        "reason": _text(run.reason),
+        "reason": spreadsheet_text(one_line(run.reason)),
         **coverage,
         **counters,
     }

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kvmeter.errors import KvmeterError
 from kvmeter.hosts.base import Host
-from kvmeter.hosts.choose import HostChoice, open_host
+from kvmeter.hosts.choose import LAB_MIB, HostChoice, open_host
 from kvmeter.hosts.emulators import EMULATORS
 from kvmeter.hosts.info import lab_info, this_machine
 from kvmeter.hosts.lab import Lab
@@ -14,8 +14,6 @@ from kvmeter.vm.spec import GuestSpec
 
 # Enough for most guests, so that few of them cost a reboot.
 _LEAST_MIB = 512
-# What open_host adds for the lab itself.
-_LAB_MIB = 512
 
 
 class HostKeeper:
@@ -33,7 +31,7 @@ class HostKeeper:
             return None
         for unit, needed, most in (
             ("CPUs", spec.smp, self._emulator.max_cpus),
-            ("MiB", spec.memory_mib, self._emulator.max_memory_mib - _LAB_MIB),
+            ("MiB", spec.memory_mib, self._emulator.max_memory_mib - LAB_MIB),
         ):
             if needed > most:
                 return f"it needs {needed} {unit}, and this lab gives a guest at most {most}"

@@ -13,9 +13,8 @@ from kvmeter.suites.logs import append_note
 from kvmeter.suites.plan import Planned
 from kvmeter.suites.results import Result, Verdict, judge, parse_checks, parse_summary
 from kvmeter.suites.settings import FileChecks
-from kvmeter.vm.guest import Ending, Guest, start_guest
+from kvmeter.vm.guest import Ending, Guest, QemuRefusedError, start_guest
 
-_QEMU_REFUSED = "QEMU did not start: "
 # A guest that has hung may have taken its lab with it, so we do not wait long for its counters.
 _HUNG_SECONDS = 15
 
@@ -57,10 +56,8 @@ class _Run:
                 start_guest(host, spec, paused=True, serial=log.write) as guest,
             ):
                 self._follow(guest)
-        except KvmeterError as error:
-            if not str(error).startswith(_QEMU_REFUSED):
-                raise
-            self._skip(f"QEMU refuses it: {str(error).removeprefix(_QEMU_REFUSED)}")
+        except QemuRefusedError as error:
+            self._skip(f"QEMU refuses it: {error.complaint}")
 
     def _follow(self, guest: Guest) -> None:
         missing = missing_features(guest.qmp, self._settings.spec.cpu)
@@ -79,6 +76,8 @@ class _Run:
         self.result = replace(self.result, vcpus=snapshot.vcpus)
         exit_code = guest.finish()
         self.read_checks()
+        for line in guest.complaints():
+            append_note(self._log, f"QEMU: {line}")
         if ending is not Ending.TIMEOUT:
             verdict, reason = judge(ending, exit_code, self.result.checks)
             self.result = replace(self.result, verdict=verdict, reason=reason, exit_code=exit_code)

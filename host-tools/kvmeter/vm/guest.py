@@ -17,6 +17,14 @@ from kvmeter.vm.spec import GuestSpec
 _OWN_MONITOR, _USER_MONITOR = "own.qmp", "user.qmp"
 
 
+class QemuRefusedError(KvmeterError):
+    """QEMU would not start with these options."""
+
+    def __init__(self, complaint: str) -> None:
+        super().__init__(f"QEMU did not start: {complaint}")
+        self.complaint = complaint
+
+
 class Ending(Enum):
     TEXT = "text"
     EXIT = "exit"
@@ -47,30 +55,31 @@ class Guest:
             self._pump(0.1)
         return self._status
 
-    def _complaints(self) -> list[str]:
+    def complaints(self) -> list[str]:
+        """What QEMU has written to its error output."""
         lines = self._messages.text.splitlines()
         return [line.removeprefix(f"{Path(self.host.qemu).name}: ") for line in lines if line]
 
-    def _failure(self, what: str) -> KvmeterError:
-        lines = self._complaints()
+    def _cause(self) -> str:
+        lines = self.complaints()
         errors = [line for line in lines if "warning:" not in line] or lines
-        return KvmeterError(f"{what}: {errors[0] if errors else f'status {self._status}'}")
+        return errors[0] if errors else f"status {self._status}"
 
     def _attach(self, stack: ExitStack) -> None:
         deadline = Deadline(self.host.patience)
         while not (connection := self.host.connect(self._directory / _OWN_MONITOR)):
             self._pump(0.2)
             if self._status is not None:
-                raise self._failure("QEMU did not start")
+                raise QemuRefusedError(self._cause())
             if deadline.passed:
                 raise KvmeterError(f"QEMU did not start within {deadline.seconds:g} s")
         try:
             self.qmp = stack.enter_context(qmp_over(connection, "QEMU", self.host.patience))
         except DisconnectedError:
             self._drain()
-            raise self._failure("QEMU did not start") from None
+            raise QemuRefusedError(self._cause()) from None
         self._pump(0)
-        for line in self._complaints():
+        for line in self.complaints():
             log.info("QEMU: %s", line)
 
     @contextmanager
@@ -89,10 +98,10 @@ class Guest:
                 if event["event"] == "SHUTDOWN":
                     return Ending.RESET if event["data"]["reason"] == "guest-reset" else Ending.EXIT
             if "KVM internal error" in self._messages.text or "KVM: " in self._messages.text:
-                raise self._failure("KVM could not go on with the guest")
+                raise KvmeterError(f"KVM could not go on with the guest: {self._cause()}")
             if self._status is not None:
                 if self._status < 0 or (self._status % 2 == 0 and self._status):
-                    raise self._failure("QEMU died")
+                    raise KvmeterError(f"QEMU died: {self._cause()}")
                 return Ending.EXIT
             if deadline.passed:
                 return Ending.TIMEOUT
@@ -103,7 +112,7 @@ class Guest:
             self.qmp.execute("quit")
         status = self._drain()
         if status < 0:
-            raise self._failure("QEMU died")
+            raise KvmeterError(f"QEMU died: {self._cause()}")
         return status // 2 if status % 2 else None
 
 

@@ -7,10 +7,11 @@ from contextlib import ExitStack
 from pathlib import PurePosixPath
 
 import pytest
+from kvmeter.counters.counting import count
 from kvmeter.errors import KvmeterError
-from kvmeter.vm.guest import start_guest
+from kvmeter.vm.guest import Ending, start_guest
 from kvmeter.vm.qmp import open_qmp
-from support import guest_spec, in_labs, wait_for
+from support import PATIENCE, guest_spec, in_labs, wait_for
 
 
 @in_labs("intel", "amd")
@@ -41,6 +42,12 @@ def test_several_guests_and_clients_at_once(lab, short_path):
         with ThreadPoolExecutor(3) as pool:
             assert list(pool.map(ask, range(3))) == [{"0"}, {"1"}, {"2"}]
     assert not list(short_path.iterdir())
+
+
+@in_labs("intel", "amd")
+def test_a_guest_that_spins_with_interrupts_off_can_be_stopped(lab):
+    run = count(lab, guest_spec("misbehave", "spin"), until="misbehaving", seconds=PATIENCE)
+    assert run.ending is Ending.TEXT
 
 
 @in_labs("amd")
