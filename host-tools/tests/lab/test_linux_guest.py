@@ -7,8 +7,8 @@ from kvmeter.counters.counting import count
 from support import PATIENCE, guest_spec, in_labs
 
 CALLS, UNMAPS = 5000, 500
-# Starting the process and taking interrupts are in the region too.
-NOISE = 0.1
+# The most events that starting and ending the process may add to a region.
+PROCESS_EVENTS = 250
 
 
 @in_labs("intel", "amd")
@@ -27,12 +27,15 @@ def test_cr3_writes_per_system_call(lab, pti):
 
     calls, unmaps = (region.marked for region in run.regions.complete)
     per_call = 2 if pti == "on" else 0
+    # An interrupt in user mode is another way in and out. A slower lab takes more of them.
+    others = PROCESS_EVENTS + per_call * calls.counter("irq_injections")
+    assert others < CALLS / 2
     for name in ("cr3_writes", "cr3_writes_noflush", "cr3_bit12_flips"):
-        assert per_call <= calls.counter(name) / CALLS <= per_call + NOISE, name
+        assert 0 <= calls.counter(name) - per_call * CALLS <= others, name
     # Each round flushes its page twice: when the write replaces the zero page, and on munmap.
     # That is an INVLPG for the kernel's PCID and, under PTI, an INVPCID for the user's.
-    assert 2 <= unmaps.counter("invlpg_insns") / UNMAPS <= 2 + NOISE
-    assert per_call <= unmaps.counter("invpcid_address") / UNMAPS <= per_call + NOISE
+    assert 0 <= unmaps.counter("invlpg_insns") - 2 * UNMAPS <= PROCESS_EVENTS
+    assert 0 <= unmaps.counter("invpcid_address") - per_call * UNMAPS <= PROCESS_EVENTS
 
 
 @in_labs("amd")
