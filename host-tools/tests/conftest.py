@@ -80,6 +80,8 @@ def lab(request, stack, pytestconfig):
         kind, cpus = LABS[request.param]
         if pytestconfig.getoption("debug_kernel"):
             stack = replace(stack, kernel_config=("lab", "debug"))
+            # On two CPUs, Bochs would take many minutes only to boot this kernel.
+            cpus = 1 if kind == "intel" else cpus
         spec = replace(standard_lab(stack, kind), cpus=cpus)
         _booted[request.param] = _open.enter_context(boot_lab(spec, KvmChoice()))
     booted = _booted[request.param]

@@ -27,7 +27,7 @@ from kvmeter.hosts.lab_image import QEMU_PREFIX, LabSpec, root_file_system
 from kvmeter.hosts.mailbox import DISK_BYTES, Mailbox
 from kvmeter.progress import log
 
-_BOOT_SECONDS = 300
+_BOOT_SECONDS = 600
 _BOOT_FAILURE = re.compile("Kernel panic|Failed to execute /init")
 _SLOWEST_BYTES_PER_SECOND = 200_000
 
