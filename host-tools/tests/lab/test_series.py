@@ -38,6 +38,8 @@ def selftest(lab):
     assert status == 0, output
 
 
+# A check fails, or the lab's kernel warns.
+FAILURES = (AssertionError, KvmeterError)
 # A fix, the lab that needs it, how to take it out, and what must then fail with what message.
 FIXES = {
     "invpcid-flush": (
@@ -72,7 +74,7 @@ FIXES = {
         "intel",
         ("vmx/nested.c", "&= ~VMX_KVMETER_CONTROLS", "&= ~0"),
         selftest,
-        "exit_cr3_write",
+        "warned: .* handle_cr",
     ),
     "svm-init": ("amd", ("svm/svm.c", "\tsvm_kvmeter_update_traps(vcpu);\n"), counts, "cr3_writes"),
     "nested-svm": (
@@ -90,7 +92,7 @@ def test_a_test_fails_without_the_fix(stack, fix):
     modules = modules_from(stack.kernel, mutated(stack, f"arch/x86/kvm/{name}", *change))
     spec = replace(standard_lab(stack, kind), kvm_modules={"patched": modules})
     spec = replace(spec, cpus=2 if kind == "amd" else 1)
-    with boot_lab(spec, KvmChoice()) as lab, pytest.raises(AssertionError, match=message):
+    with boot_lab(spec, KvmChoice()) as lab, pytest.raises(FAILURES, match=message):
         check(lab)
 
 
