@@ -41,6 +41,8 @@ def write_changed(directory: Path, files: Files) -> None:
         path = directory / name
         if not path.is_file() or path.read_bytes() != content:
             path.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_file() and path.stat().st_nlink > 1:
+                path.unlink()  # or the write would reach a pristine tree
             path.write_bytes(content)
 
 

@@ -43,11 +43,9 @@ def modules_from(kernel: Kernel, patched_files: Files) -> Path:
             # NOSTDINC_FLAGS is the one variable that Kbuild puts before its own include paths.
             includes = " ".join(f"-I{overlay / name}" for name in _INCLUDE_DIRECTORIES)
             ours_first = f"NOSTDINC_FLAGS=-nostdinc {includes}"
-            check_layout(step, kernel.objects, ours_first, out)
+            check_layout(step, kernel, ours_first, out)
             sources = overlay / "arch/x86/kvm"
-            step.run(
-                "make", "-C", kernel.objects, f"M={sources}", ours_first, "KCFLAGS=-Werror", JOBS
-            )
+            step.run(*kernel.make_external(sources), ours_first, "KCFLAGS=-Werror", JOBS)
             for name in MODULES:
                 shutil.copy(sources / name, out)
 

@@ -11,6 +11,7 @@ from elftools.dwarf.die import DIE
 from elftools.elf.elffile import ELFFile
 
 from kvmeter.build.cache import write_changed
+from kvmeter.build.kernel import Kernel
 from kvmeter.build.steps import Step
 from kvmeter.errors import KvmeterError
 
@@ -72,13 +73,13 @@ def moved_fields(stock: Layout, patched: Layout) -> list[str]:
     ]
 
 
-def check_layout(step: Step, kernel_objects: Path, patched_includes: str, out: Path) -> None:
+def check_layout(step: Step, kernel: Kernel, patched_includes: str, out: Path) -> None:
     """Also leaves the size of a vCPU, stock and patched, in `out`/vcpu-bytes.json."""
     layouts, vcpu_bytes = {}, {}
     for name, arguments in (("stock", ()), ("patched", (patched_includes,))):
         directory = step.directory / f"layout-{name}"
         write_changed(directory, _PROBE)
-        step.run("make", "-C", kernel_objects, f"M={directory}", *arguments, "probe.o")
+        step.run(*kernel.make_external(directory), *arguments, "probe.o")
         layouts[name], sizes = read_layout(directory / "probe.o")
         vcpu_bytes[name] = sizes["kvm_vcpu"]
     if moved := moved_fields(layouts["stock"], layouts["patched"]):

@@ -29,7 +29,7 @@ def build_module(kernel: Kernel, sources: Path) -> Path:
     def build(out: Path) -> None:
         write_changed(empty_directory(out / "tree"), files)
         step = Step(f"Building the {sources.name} module", out)
-        step.run("make", "-C", kernel.objects, f"M={out}/tree")
+        step.run(*kernel.make_external(out / "tree"))
 
     directory = product(sources.name, content_key(kernel.key, files), build)
     return directory / "tree" / f"{sources.name}.ko"

@@ -53,7 +53,7 @@ class Stack:
 
     @cached_property
     def kernel(self) -> kernel.Kernel:
-        return kernel.build_kernel(self.pristine_linux, self.kernel_config)
+        return kernel.build_kernel(self.pristine_linux, self.kernel_config, {})
 
     @cached_property
     def patched_modules(self) -> Path:
