@@ -3,21 +3,21 @@ BIN := .venv/bin
 # The queue that worktree, refresh and export act on: kvm or qemu.
 QUEUE ?= kvm
 
-.PHONY: run test test-all build lint bench stress worktree refresh export clean setup
+.PHONY: run test test-all build lint bench stress worktree refresh export clean setup test-setup
 
 run: build
 	@$(BIN)/python host-tools/scripts/first_run.py
 
-test: build lint
+test: test-setup build lint
 	$(BIN)/pytest -n 2 --dist loadgroup
 
-test-all: build lint
+test-all: test-setup build lint
 	$(BIN)/pytest -n 2 --dist loadgroup -m ''
 
-stress: build
+stress: test-setup build
 	$(BIN)/pytest -n 2 --dist loadgroup host-tools/tests/lab/test_stress.py --debug-kernel --flips 2000
 
-bench: build
+bench: test-setup build
 	@$(BIN)/python host-tools/scripts/observer_costs.py
 
 build: setup
@@ -45,3 +45,6 @@ clean:
 
 setup:
 	@host-tools/scripts/setup.sh
+
+test-setup:
+	@host-tools/scripts/setup.sh test

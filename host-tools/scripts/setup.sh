@@ -1,9 +1,13 @@
 #!/bin/sh
 # SPDX-License-Identifier: GPL-2.0-or-later
 # Install the system packages and the virtual environment that a checkout needs.
+# With "test", also what the tests and benchmarks need.
 set -eu
 cd "$(dirname "$0")/../.."
-packages=$(grep -v '^#' host-tools/scripts/debian-packages.txt)
+lists=host-tools/scripts/debian-packages.txt
+[ "${1-}" != test ] || lists="$lists host-tools/scripts/debian-test-packages.txt"
+# shellcheck disable=SC2086
+packages=$(grep -hv '^#' $lists)
 
 install_packages() {
 	missing=

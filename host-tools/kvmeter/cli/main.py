@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Dispatch to a command, and turn whatever goes wrong into one line and an exit status."""
 
-import importlib
+import importlib.util
 import io
 import os
 import signal
@@ -14,7 +14,11 @@ import click
 from kvmeter.errors import KvmeterError, unknown_name
 from kvmeter.progress import show_progress
 
-_COMMANDS = ("build", "count", "launch", "stat", "trap", "cpuid", "test", "bench", "lab", "patches")
+_COMMANDS = (
+    *("doctor", "stat", "top", "export", "trap", "cpuid"),
+    *("run", "report", "compare", "estimate", "count", "launch", "test", "bench"),
+    *("build", "lab", "patches"),
+)
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -26,7 +30,7 @@ class _LazyGroup(click.Group):
     """Imports only the command that runs, so that a quick one starts quickly."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return [name for name in _COMMANDS if importlib.util.find_spec(f"kvmeter.cli.{name}")]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
