@@ -2,7 +2,8 @@
 import click
 
 from kvmeter.cli.options import format_option, mask_option
-from kvmeter.cli.vm_options import RunningVm, vm_options
+from kvmeter.cli.vm_options import vm_options
+from kvmeter.counters.running_vm import Vm
 from kvmeter.report.counters_json import print_json
 from kvmeter.report.settings import print_mask
 from kvmeter.vm import control
@@ -13,12 +14,13 @@ from kvmeter.vm import control
 @mask_option("Hide these, such as pcid,invpcid; or none.")
 @click.option("--reset", is_flag=True, help="Reset the guest, as its reset button would.")
 @format_option
-def command(vm: RunningVm, mask: tuple[str, ...] | None, reset: bool, output: str) -> None:
+def command(vm: Vm, mask: tuple[str, ...] | None, reset: bool, output: str) -> None:
     """Show or change which CPUID features a running VM hides.
 
     A new mask replaces the old one, and takes effect at the next reset.
     """
-    with vm.connect() as (qmp, source):
+    with vm.connect() as session:
+        qmp = session.monitor
         if mask is not None:
             control.set_mask(qmp, mask)
         if reset:
@@ -26,6 +28,6 @@ def command(vm: RunningVm, mask: tuple[str, ...] | None, reset: bool, output: st
         state = control.query(qmp)
     if output == "json":
         epoch = str(state["epoch"])
-        print_json({"host": source.host.to_json(), "epoch": epoch, **state["cpuid-mask"]})
+        print_json({"host": session.host.to_json(), "epoch": epoch, **state["cpuid-mask"]})
     else:
         print_mask(state["cpuid-mask"])

@@ -4,8 +4,8 @@ from dataclasses import replace
 import click
 
 from kvmeter.cli.options import format_option, seconds
-from kvmeter.cli.vm_options import RunningVm, vm_options
-from kvmeter.counters.qmp_source import QmpSource
+from kvmeter.cli.vm_options import vm_options
+from kvmeter.counters.running_vm import Session, Vm
 from kvmeter.counters.snapshot import Snapshot
 from kvmeter.hosts.base import Deadline
 from kvmeter.report.counters_json import print_json, snapshot_json
@@ -13,28 +13,27 @@ from kvmeter.report.counters_table import print_snapshot
 from kvmeter.report.settings import print_budget, print_traps
 from kvmeter.vm import control
 from kvmeter.vm.names import parse_events
-from kvmeter.vm.qmp import Qmp
 
 _BUDGET_EVENTS = "cr3,invpcid"
 
 
 def _sample(
-    qmp: Qmp,
-    source: QmpSource,
+    session: Session,
     traps: tuple[str, ...],
     budget: int,
     vcpus: tuple[int, ...],
     wait: float,
 ) -> Snapshot:
     """The counters of one budget's time. An idle vCPU is not left armed."""
+    qmp = session.monitor
     control.query(qmp)
-    before = source.snapshot()
+    before = session.snapshot()
     control.set_observation(qmp, traps=traps, budget=budget, vcpus=vcpus)
     try:
         control.wait_for_budget(qmp, vcpus, Deadline(wait))
     finally:
         control.set_observation(qmp, traps=(), vcpus=vcpus)
-    delta = source.snapshot().since(before)
+    delta = session.snapshot().since(before)
     return replace(delta, vcpus=tuple(v for v in delta.vcpus if not vcpus or v.index in vcpus))
 
 
@@ -55,7 +54,7 @@ def _sample(
 @format_option
 def command(
     events: str | None,
-    vm: RunningVm,
+    vm: Vm,
     vcpus: tuple[int, ...],
     budget: int | None,
     wait: float,
@@ -72,16 +71,17 @@ def command(
     traps = None if events is None else parse_events(events)
     if budget and not traps:
         raise click.UsageError("--budget needs events to trap, not none")
-    with vm.connect() as (qmp, source):
+    with vm.connect() as session:
+        qmp = session.monitor
         sample = None
         if budget and traps:
-            sample = _sample(qmp, source, traps, budget, vcpus, wait)
+            sample = _sample(session, traps, budget, vcpus, wait)
             traps = None
         control.set_observation(qmp, traps=traps, timing=timing, vcpus=vcpus)
         state = control.query(qmp)
     if output == "json":
         extra = {"sample": snapshot_json(sample)} if sample else {}
-        print_json({"host": source.host.to_json(), "vcpus": state["vcpus"], **extra})
+        print_json({"host": session.host.to_json(), "vcpus": state["vcpus"], **extra})
     elif sample:
         print_snapshot(sample)
         print_budget(sample)

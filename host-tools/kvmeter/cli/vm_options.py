@@ -1,32 +1,89 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The options that name a running VM."""
+"""The options that name running VMs, and that choose how they are read."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import click
 
 from kvmeter.cli.options import PATH, option_group, timeout_option
-from kvmeter.counters.qmp_source import QmpSource
-from kvmeter.vm.qmp import SILENCE_SECONDS, Qmp, open_qmp
+from kvmeter.counters.live import LibvirtVm, QmpVm, Selection, Vm
+from kvmeter.vm.qmp import SILENCE_SECONDS
+
+_CONNECT = click.option(
+    "--connect", "uri", metavar="URI", help="libvirt's URI, such as qemu:///system [virsh's own]."
+)
+_TIMEOUT = timeout_option(SILENCE_SECONDS, "How long a VM may be silent.")
 
 
-@dataclass(frozen=True)
-class RunningVm:
-    qmp: Path
-    timeout: float
-
-    @contextmanager
-    def connect(self) -> Iterator[tuple[Qmp, QmpSource]]:
-        with open_qmp(self.qmp, self.timeout) as session:
-            yield session, QmpSource(session)
+def _check_uri(uri: str | None, uses_libvirt: object) -> None:
+    if uri and not uses_libvirt:
+        raise click.UsageError("--connect is for libvirt: name a VM with --domain")
 
 
+def _one_vm(qmp: tuple[Path], domain: tuple[str], uri: str | None, timeout: float) -> Vm:
+    _check_uri(uri, domain)
+    if len(qmp) + len(domain) != 1:
+        raise click.UsageError("name one VM, with --qmp SOCKET or --domain NAME")
+    return QmpVm(qmp[0], timeout) if qmp else LibvirtVm(domain[0], uri, timeout)
+
+
+def _selection(
+    qmp: tuple[Path, ...],
+    domain: tuple[str, ...],
+    all_domains: bool,
+    pid: tuple[int, ...],
+    uri: str | None,
+    timeout: float,
+) -> Selection | None:
+    _check_uri(uri, domain or all_domains)
+    if not (qmp or domain or all_domains or pid):
+        return None
+    return Selection(qmp, domain, pid, all_domains, uri, timeout)
+
+
+def required(selection: Selection | None) -> Selection:
+    if not selection:
+        raise click.UsageError("name a VM with --qmp SOCKET or --domain NAME, or all with --all")
+    return selection
+
+
+# Gives `vm`, a Vm that takes QMP commands.
 vm_options = option_group(
     "vm",
-    RunningVm,
-    click.option("--qmp", type=PATH, required=True, metavar="SOCKET", help="The VM's QMP socket."),
-    timeout_option(SILENCE_SECONDS, "How long the socket may be silent."),
+    _one_vm,
+    click.option("--qmp", type=PATH, multiple=True, metavar="SOCKET", help="The VM's QMP socket."),
+    click.option("--domain", multiple=True, metavar="NAME", help="Or its name in libvirt."),
+    _CONNECT,
+    _TIMEOUT,
+)
+
+# Gives `selection`, a Selection, or None if no VM is named.
+selection_options = option_group(
+    "selection",
+    _selection,
+    click.option(
+        "--qmp",
+        type=PATH,
+        multiple=True,
+        metavar="SOCKET",
+        help="A VM's QMP socket, or a pattern with * in it. May be repeated.",
+    ),
+    click.option("--domain", multiple=True, metavar="NAME", help="A libvirt domain. Likewise."),
+    click.option("--all", "all_domains", is_flag=True, help="Every running libvirt domain."),
+    click.option(
+        "--pid",
+        type=click.IntRange(1),
+        multiple=True,
+        metavar="PID",
+        help="A VM's process, to be traced with perf alone. Likewise.",
+    ),
+    _CONNECT,
+    _TIMEOUT,
+)
+
+# Gives `perf`, as Sampler takes it.
+perf_option = click.option(
+    "--perf/--no-perf",
+    default=None,
+    help="Trace exits with perf, which slows each [if that is the only way to see their reasons].",
 )

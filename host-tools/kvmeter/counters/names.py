@@ -45,3 +45,19 @@ ALL = (*EXITS, *INDUCED, "trapped_ns", *GROUP_OF)
 
 # Numbers that say how things are, not how often something happened. Booleans do too.
 LEVELS = ("trap_budget",)
+
+# The classes of exit that a stock KVM counts. They overlap, and do not add up to exits.
+STOCK_EXITS = (
+    *("halt_exits", "io_exits", "mmio_exits", "irq_exits", "irq_window_exits"),
+    *("nmi_window_exits", "signal_exits", "hypercalls", "pf_taken", "insn_emulation"),
+)
+
+# What a source may be unable to see.
+UNSEEN = {
+    "reasons": "exits by reason",
+    "times": "the time that exits take",
+    "addresses": "ports, MSRs and MMIO addresses",
+    "cr3": "CR3 writes",
+    "invpcid": "INVPCIDs",
+    "histograms": "histograms",
+}

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """A VM's counters at one moment, or over an interval."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
@@ -19,6 +19,43 @@ class Coverage(StrEnum):
     UNSUPPORTED = "unsupported"
 
 
+class AccessKind(StrEnum):
+    PORT = "port"
+    MSR = "msr"
+    MMIO = "mmio"
+
+
+@dataclass(frozen=True)
+class Access:
+    """How often a guest read, or wrote, one port, MSR or physical address through KVM."""
+
+    kind: AccessKind
+    # None stands for all the rare ones of a guest that has used too many to keep apart.
+    address: int | None
+    write: bool
+    count: int
+    # What their exits took to handle.
+    time_ns: int | None = None
+
+
+def sum_accesses(accesses: Iterable[Access]) -> tuple[Access, ...]:
+    """One for each kind, address and direction, the most frequent first."""
+    sums: dict[tuple[AccessKind, int | None, bool], Access] = {}
+    for access in accesses:
+        key = (access.kind, access.address, access.write)
+        if other := sums.get(key):
+            time = None
+            if access.time_ns is not None and other.time_ns is not None:
+                time = access.time_ns + other.time_ns
+            access = Access(*key, access.count + other.count, time)
+        sums[key] = access
+    return tuple(sorted(sums.values(), key=lambda access: -access.count))
+
+
+class CountersResetError(KvmeterError):
+    """Two readings do not belong together. The next two may."""
+
+
 @dataclass(frozen=True)
 class VcpuCounters:
     index: int
@@ -26,6 +63,8 @@ class VcpuCounters:
     stats: Mapping[str, Value]
     # False for a vCPU that was read while it ran, where others were not.
     exact: bool = True
+    # None if they were not observed. Only a trace has them, and it always covers an interval.
+    accesses: tuple[Access, ...] | None = None
 
     def coverage(self, group: str) -> Coverage:
         if f"observed_{group}" not in self.stats:
@@ -44,6 +83,14 @@ class VcpuCounters:
         """None if it was not observed."""
         value = self._observed(name)
         return None if value is None or isinstance(value, list) else int(value)
+
+    def rate(self, name: str, interval_ns: int) -> float | None:
+        """Per second, in a difference over `interval_ns`."""
+        value = self.counter(name)
+        if value is None or is_level(name, self.stats[name]):
+            return None
+        # KVM charges a halt when it ends, though it may have begun long before the interval.
+        return 1e9 * (min(value, interval_ns) if name.endswith("_ns") else value) / interval_ns
 
     def histogram(self, name: str) -> list[int] | None:
         value = self._observed(name)
@@ -82,14 +129,22 @@ class VcpuCounters:
         return replace(self, stats=stats)
 
 
+def is_level(name: str, value: Value) -> bool:
+    return isinstance(value, bool) or name in names.LEVELS
+
+
 def _difference(name: str, now: Value, before: Value, vcpu: int) -> Value:
-    if isinstance(now, bool) or name in names.LEVELS:
+    if is_level(name, now):
         return now
-    pairs = zip(*(v if isinstance(v, list) else [v] for v in (now, before)), strict=True)
-    steps = [new - old for new, old in pairs]
-    if min(steps, default=0) < 0:
-        raise KvmeterError(f"{name} of vCPU {vcpu} went down: the counters were reset; read again")
-    return steps if isinstance(now, list) else steps[0]
+    if isinstance(now, list) and isinstance(before, list) and len(now) == len(before):
+        steps = [new - old for new, old in zip(now, before, strict=True)]
+        if min(steps, default=0) >= 0:
+            return steps
+    elif isinstance(now, int) and isinstance(before, int) and now >= before:
+        return now - before
+    raise CountersResetError(
+        f"{name} of vCPU {vcpu} went down: the counters were reset; read again"
+    )
 
 
 @dataclass(frozen=True)
@@ -99,19 +154,68 @@ class Snapshot:
     epoch: str
     # On the monotonic clock of the host that KVM runs on; None where that cannot be read.
     timestamp_ns: int | None
+    # The time that a difference covers.
     interval_ns: int | None = None
+    # What it was read through: qmp, libvirt, perf, file.
+    sources: tuple[str, ...] = ("qmp",)
+    # What the reader should know of how it was taken, a sentence each.
+    warnings: tuple[str, ...] = ()
+    # On our own monotonic clock. It times a difference where the host's cannot be read.
+    read_at_ns: int | None = None
+
+    def total(self, name: str) -> int | None:
+        """Over the vCPUs that observed it; None if none did."""
+        values = [value for vcpu in self.vcpus if (value := vcpu.counter(name)) is not None]
+        return sum(values) if values else None
+
+    def rate(self, name: str) -> float | None:
+        """Per second, over all vCPUs. None if it was not observed, or this is no difference."""
+        if not self.interval_ns:
+            return None
+        rates = [r for vcpu in self.vcpus if (r := vcpu.rate(name, self.interval_ns)) is not None]
+        return sum(rates) if rates else None
+
+    @property
+    def accesses(self) -> tuple[Access, ...] | None:
+        """Over all vCPUs, the most frequent first. None if they were not observed."""
+        if all(vcpu.accesses is None for vcpu in self.vcpus):
+            return None
+        return sum_accesses(access for vcpu in self.vcpus for access in vcpu.accesses or ())
+
+    @property
+    def unseen(self) -> tuple[str, ...]:
+        """What it says nothing about, as keys of names.UNSEEN."""
+
+        def covered(group: str) -> bool:
+            return any(v.coverage(group) in (Coverage.FULL, Coverage.PARTIAL) for v in self.vcpus)
+
+        seen = {
+            "reasons": any(vcpu.exit_reasons for vcpu in self.vcpus),
+            "times": covered("timing"),
+            "addresses": any(vcpu.accesses is not None for vcpu in self.vcpus),
+            "cr3": covered("cr3"),
+            "invpcid": covered("invpcid"),
+            "histograms": any(isinstance(v, list) for c in self.vcpus for v in c.stats.values()),
+        }
+        return tuple(key for key in names.UNSEEN if not seen[key])
 
     def since(self, earlier: "Snapshot") -> "Snapshot":
         """What happened between the two, on the vCPUs that both have."""
         if self.epoch != earlier.epoch:
-            raise KvmeterError(
+            raise CountersResetError(
                 "the VM was restarted or got another CPUID mask between two readings"
             )
         before = {vcpu.index: vcpu for vcpu in earlier.vcpus}
         vcpus = tuple(v.since(before[v.index]) for v in self.vcpus if v.index in before)
-        if self.timestamp_ns is None or earlier.timestamp_ns is None:
-            return replace(self, vcpus=vcpus)
-        return replace(self, vcpus=vcpus, interval_ns=self.timestamp_ns - earlier.timestamp_ns)
+        for end, start in (
+            (self.timestamp_ns, earlier.timestamp_ns),
+            (self.read_at_ns, earlier.read_at_ns),
+        ):
+            if end is not None and start is not None:
+                if end < start:
+                    raise CountersResetError("the clock went back between two readings")
+                return replace(self, vcpus=vcpus, interval_ns=end - start)
+        return replace(self, vcpus=vcpus)
 
 
 @dataclass(frozen=True)

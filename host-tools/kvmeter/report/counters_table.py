@@ -12,11 +12,6 @@ from kvmeter.report.terminal import duration, print_table, print_text
 Vcpus = Sequence[VcpuCounters]
 _COLUMNS = 4
 _EVENTS = {"cr3": "CR3 writes", "invpcid": "INVPCIDs", "invlpg": "INVLPGs"}
-# The classes of exit that a stock KVM counts. They overlap, and do not add up to exits.
-_STOCK_EXITS = (
-    *("halt_exits", "io_exits", "mmio_exits", "irq_exits", "irq_window_exits"),
-    *("nmi_window_exits", "signal_exits", "hypercalls", "pf_taken", "insn_emulation"),
-)
 
 
 def _total(vcpus: Vcpus, name: str) -> int:
@@ -54,7 +49,7 @@ def _print_rows(title: str, vcpus: Vcpus, rows: Sequence[tuple[str, str] | None]
 def _print_counts(vcpus: Vcpus) -> None:
     reasons = sorted({name for vcpu in vcpus for name in vcpu.exit_reasons})
     rows: list[tuple[str, str] | None] = [("exits", "exits")]
-    for name in _busiest(vcpus, reasons or _STOCK_EXITS):
+    for name in _busiest(vcpus, reasons or names.STOCK_EXITS):
         rows.append((f"  {name}", name))
         if _total(vcpus, induced := name.replace("exit_", "induced_exits_")) and induced != name:
             rows.append(("    of which induced by traps", induced))

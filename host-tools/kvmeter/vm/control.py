@@ -7,12 +7,12 @@ from typing import Any
 
 from kvmeter.errors import KvmeterError
 from kvmeter.hosts.base import Deadline
-from kvmeter.vm.qmp import NoSuchCommandError, Qmp
+from kvmeter.vm.qmp import Monitor, NoSuchCommandError
 
 _POLL_SECONDS = 0.1
 
 
-def _execute(qmp: Qmp, command: str, arguments: Mapping[str, object] | None = None) -> Any:
+def _execute(qmp: Monitor, command: str, arguments: Mapping[str, object] | None = None) -> Any:
     try:
         return qmp.execute(command, arguments)
     except NoSuchCommandError:
@@ -22,12 +22,12 @@ def _execute(qmp: Qmp, command: str, arguments: Mapping[str, object] | None = No
         ) from None
 
 
-def query(qmp: Qmp) -> dict[str, Any]:
+def query(qmp: Monitor) -> dict[str, Any]:
     return dict(_execute(qmp, "x-query-kvmeter"))
 
 
 def set_observation(
-    qmp: Qmp,
+    qmp: Monitor,
     *,
     traps: Sequence[str] | None = None,
     budget: int | None = None,
@@ -39,7 +39,7 @@ def set_observation(
     _execute(qmp, "x-kvmeter-set", {k: v for k, v in given.items() if v is not None})
 
 
-def wait_for_budget(qmp: Qmp, vcpus: Sequence[int], deadline: Deadline) -> None:
+def wait_for_budget(qmp: Monitor, vcpus: Sequence[int], deadline: Deadline) -> None:
     """Wait until the vCPUs have spent their budget, or time is up."""
     while not deadline.passed and any(
         vcpu["effective"]["traps"]
@@ -49,21 +49,16 @@ def wait_for_budget(qmp: Qmp, vcpus: Sequence[int], deadline: Deadline) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def set_mask(qmp: Qmp, features: Sequence[str]) -> None:
+def set_mask(qmp: Monitor, features: Sequence[str]) -> None:
     _execute(qmp, "x-kvmeter-set-cpuid-mask", {"features": list(features)})
 
 
-def reset(qmp: Qmp) -> None:
+def reset(qmp: Monitor) -> None:
     """Reset the guest, and wait until that is done and any pending mask is in effect."""
     query(qmp)
-    qmp.events()
-    qmp.execute("system_reset")
+    qmp.reset()
     deadline = Deadline(qmp.seconds)
-    while not deadline.passed:
-        events = {event["event"] for event in qmp.events()}
-        if "SHUTDOWN" in events:
-            raise KvmeterError(f"the VM at {qmp.name} shut down instead of resetting")
-        if "RESET" in events and "pending" not in query(qmp)["cpuid-mask"]:
-            return
+    while "pending" in query(qmp)["cpuid-mask"]:
+        if deadline.passed:
+            raise KvmeterError(f"the VM at {qmp.name} did not reset within {qmp.seconds:g} s")
         time.sleep(_POLL_SECONDS / 5)
-    raise KvmeterError(f"the VM at {qmp.name} did not reset within {qmp.seconds:g} s")

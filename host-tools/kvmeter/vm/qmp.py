@@ -4,14 +4,16 @@
 import asyncio
 import os
 import socket
+import time
 from collections.abc import Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from qemu.qmp import ConnectError, ExecuteError, QMPClient, QMPError
+from qemu.qmp import ConnectError, ExecuteError, Message, QMPClient, QMPError
 
 from kvmeter.errors import KvmeterError
+from kvmeter.hosts.base import Deadline
 
 SILENCE_SECONDS = 5.0
 _T = TypeVar("_T")
@@ -29,6 +31,32 @@ class DisconnectedError(KvmeterError):
     pass
 
 
+class Monitor(Protocol):
+    """A way to give QMP commands to a VM: its socket, or libvirt."""
+
+    name: str
+    # How long each step may take.
+    seconds: float
+
+    def execute(self, command: str, arguments: Mapping[str, object] | None = None) -> Any: ...
+
+    def reset(self) -> None:
+        """Press the guest's reset button."""
+
+
+def refusal(monitor: str, command: str, error_class: str, description: str) -> RefusedError:
+    if error_class == "CommandNotFound":
+        return NoSuchCommandError(f"the QEMU at {monitor} has no {command}")
+    return RefusedError(f"{monitor}: {description}")
+
+
+class _Client(QMPClient):
+    def _cb_inbound(self, msg: Message) -> Message:
+        # The library pretty-prints each reply for its log, even if that is off. For the
+        # statistics of a large VM, that takes ten times as long as reading them.
+        return msg
+
+
 class Qmp:
     def __init__(self, name: str, seconds: float) -> None:
         self.name = name
@@ -38,7 +66,7 @@ class Qmp:
 
     @staticmethod
     async def _new_client() -> QMPClient:
-        return QMPClient()
+        return _Client()
 
     def _wait(self, step: Coroutine[Any, Any, _T]) -> _T:
         return self._loop.run_until_complete(asyncio.wait_for(step, self.seconds))
@@ -49,7 +77,8 @@ class Qmp:
         except TimeoutError:
             raise KvmeterError(
                 f"{self.name} gave no QMP greeting within {self.seconds:g} s: "
-                "a monitor takes one client at a time, so give kvmeter one of its own"
+                "a monitor takes one client at a time, so give kvmeter one of its own, "
+                "or use --domain if libvirt holds it"
             ) from None
         except ConnectError as error:
             if isinstance(error.exc, EOFError | OSError):
@@ -64,9 +93,7 @@ class Qmp:
                 f"{self.name} did not answer {command} within {self.seconds:g} s"
             ) from None
         except ExecuteError as error:
-            if error.error_class == "CommandNotFound":
-                raise NoSuchCommandError(f"the QEMU at {self.name} has no {command}") from error
-            raise RefusedError(f"{self.name}: {error}") from error
+            raise refusal(self.name, command, error.error_class, str(error)) from error
         except QMPError as error:
             raise DisconnectedError(f"{self.name} closed during {command}") from error
 
@@ -74,6 +101,26 @@ class Qmp:
         """The events that have come since the last call."""
         self._loop.run_until_complete(asyncio.sleep(0.001))
         return [dict(event) for event in self._client.events.clear()]
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        """QEMU's major and minor version, or nothing if it has not said."""
+        greeting = self._client.greeting
+        qemu: Any = greeting and greeting.QMP.version.get("qemu")
+        return (qemu["major"], qemu["minor"]) if qemu else ()
+
+    def reset(self) -> None:
+        self.events()
+        self.execute("system_reset")
+        deadline = Deadline(self.seconds)
+        while not deadline.passed:
+            events = {event["event"] for event in self.events()}
+            if "SHUTDOWN" in events:
+                raise KvmeterError(f"the VM at {self.name} shut down instead of resetting")
+            if "RESET" in events:
+                return
+            time.sleep(0.02)
+        raise KvmeterError(f"the VM at {self.name} did not reset within {self.seconds:g} s")
 
     def _close(self) -> None:
         with suppress(Exception):
@@ -104,7 +151,9 @@ def open_qmp(path: Path, seconds: float = SILENCE_SECONDS) -> Iterator[Qmp]:
         try:
             connection.connect(os.fspath(path))
         except BlockingIOError:
-            raise KvmeterError(f"{path} is busy: its monitor has other clients") from None
+            raise KvmeterError(
+                f"{path} is busy: its monitor has other clients; use --domain if libvirt holds it"
+            ) from None
         except ConnectionRefusedError:
             cause = "nothing listens there" if path.is_socket() else "it is not a socket"
             raise KvmeterError(f"cannot connect to {path}: {cause}; is the VM running?") from None

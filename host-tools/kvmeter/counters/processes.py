@@ -1,0 +1,83 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The processes of VMs on this machine, as /proc shows them."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+_PROC = Path("/proc")
+_QEMU_PROGRAM = re.compile(r"(^|/)(qemu[^/]*|kvm)$")
+# QEMU names its threads so with -name debug-threads=on, which libvirt and Proxmox give it.
+_VCPU_THREAD = re.compile(r"CPU (\d+)/KVM\n")
+_VCPU_FILE = re.compile(r"anon_inode:kvm-vcpu:(\d+)")
+
+
+@dataclass(frozen=True)
+class LocalProcess:
+    # Or the id of any of its threads.
+    pid: int
+    argv: tuple[str, ...]
+    # The index of the vCPU that each thread runs, if the VM has told us.
+    known_threads: Mapping[int, int] | None = None
+
+    @property
+    def is_qemu(self) -> bool:
+        return bool(_QEMU_PROGRAM.search(self.argv[0]))
+
+    def threads(self) -> list[int]:
+        with suppress(OSError):
+            return sorted(int(task.name) for task in (_PROC / f"{self.pid}/task").iterdir())
+        return []
+
+    def vcpu_threads(self) -> Mapping[int, int]:
+        """The index of the vCPU that each thread runs. Empty if that cannot be told."""
+        if self.known_threads:
+            return self.known_threads
+        found = {}
+        for thread in self.threads():
+            with suppress(OSError):
+                name = (_PROC / f"{self.pid}/task/{thread}/comm").read_text(errors="replace")
+                if match := _VCPU_THREAD.fullmatch(name):
+                    found[thread] = int(match[1])
+        return found
+
+    def vcpu_ids(self) -> list[int] | None:
+        """KVM's numbers for its vCPUs, in order. None if we may not look."""
+        ids = set()
+        try:
+            files = list((_PROC / f"{self.pid}/fd").iterdir())
+        except OSError:
+            return None
+        for file in files:
+            try:
+                if match := _VCPU_FILE.fullmatch(str(file.readlink())):
+                    ids.add(int(match[1]))
+            except PermissionError:
+                return None
+            except FileNotFoundError:
+                continue
+        return sorted(ids)
+
+
+def local_process(pid: int, threads: Mapping[int, int] | None = None) -> LocalProcess | None:
+    with suppress(OSError):
+        if words := (_PROC / f"{pid}/cmdline").read_bytes().removesuffix(b"\0"):
+            return LocalProcess(pid, tuple(map(os.fsdecode, words.split(b"\0"))), threads)
+    return None
+
+
+def qemu_process(threads: Mapping[int, int]) -> LocalProcess | None:
+    """The QEMU on this machine that has these vCPU threads, if there is one."""
+    process = local_process(min(threads), threads) if threads else None
+    return process if process and process.is_qemu else None
+
+
+def qemu_with_uuid(uuid: str) -> LocalProcess | None:
+    for entry in _PROC.iterdir():
+        process = local_process(int(entry.name)) if entry.name.isdigit() else None
+        if process and process.is_qemu and uuid in process.argv:
+            return process
+    return None

@@ -1,0 +1,63 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Which VMs are meant. Some of the ways to say so give other VMs from one moment to the next."""
+
+import glob
+from collections.abc import Sequence
+from pathlib import Path
+
+from kvmeter.counters.libvirt_source import LibvirtVm
+from kvmeter.counters.process_source import ProcessVm
+from kvmeter.counters.qmp_source import QmpVm
+from kvmeter.counters.running_vm import Vm
+from kvmeter.counters.virsh import Virsh
+from kvmeter.errors import KvmeterError
+from kvmeter.vm.qmp import SILENCE_SECONDS
+
+
+class Selection:
+    """A socket with a * in it is a pattern. `uri` is libvirt's."""
+
+    def __init__(
+        self,
+        sockets: Sequence[Path | str] = (),
+        domains: Sequence[str] = (),
+        pids: Sequence[int] = (),
+        all_domains: bool = False,
+        uri: str | None = None,
+        seconds: float = SILENCE_SECONDS,
+    ) -> None:
+        self.seconds = seconds
+        self.all_domains = all_domains
+        # Why libvirt could not be asked for its domains, the last time.
+        self.failure: KvmeterError | None = None
+        self._uri = uri
+        self._patterns = [str(s) for s in sockets if "*" in str(s) and not Path(s).exists()]
+        named = [
+            *(QmpVm(socket, seconds) for socket in sockets if str(socket) not in self._patterns),
+            *(LibvirtVm(domain, uri, seconds) for domain in domains),
+            *(ProcessVm(pid, seconds) for pid in pids),
+        ]
+        self._named = {vm.name: vm for vm in named}
+        self._listed: dict[str, Vm] = {}
+
+    @property
+    def is_single(self) -> bool:
+        """Whether it can only ever be one VM."""
+        return len(self._named) == 1 and not self._patterns and not self.all_domains
+
+    def vms(self) -> list[Vm]:
+        """Those of this moment. While libvirt fails, the domains that it last listed."""
+        if self.all_domains:
+            try:
+                running = Virsh(self._uri, self.seconds).running_domains()
+            except KvmeterError as error:
+                self.failure = error
+            else:
+                self.failure = None
+                self._listed = {
+                    name: self._listed.get(name) or LibvirtVm(name, self._uri, self.seconds)
+                    for name in running
+                }
+        paths = sorted(path for p in self._patterns for path in glob.glob(p))  # noqa: PTH207
+        matched = {path: QmpVm(path, self.seconds) for path in paths if Path(path).is_socket()}
+        return list((self._named | matched | self._listed).values())

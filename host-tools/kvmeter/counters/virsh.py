@@ -1,0 +1,75 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Reach libvirt through virsh, which needs no compiler and can be stopped at a deadline."""
+
+import json
+import os
+import shlex
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvmeter.errors import KvmeterError
+from kvmeter.vm.qmp import SILENCE_SECONDS, refusal
+
+
+@dataclass(frozen=True)
+class Virsh:
+    # None leaves it to virsh and LIBVIRT_DEFAULT_URI.
+    uri: str | None = None
+    seconds: float = SILENCE_SECONDS
+
+    def run(self, subject: str, *commands: Sequence[str], write: bool = False) -> str:
+        """The output of some commands on one connection, which is read-only unless `write`."""
+        argv = ["virsh", "--quiet", *([] if write else ["--readonly"])]
+        argv += [f"--connect={self.uri}"] if self.uri else []
+        try:
+            result = subprocess.run(
+                [*argv, "; ".join(map(shlex.join, commands))],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=self.seconds,
+                env=os.environ | {"LC_ALL": "C.UTF-8", "LANGUAGE": "C"},
+            )
+        except FileNotFoundError:
+            raise KvmeterError(
+                f"{subject} needs virsh, which is not installed: install libvirt's client, "
+                "or use --qmp"
+            ) from None
+        except subprocess.TimeoutExpired:
+            raise KvmeterError(
+                f"libvirt did not answer for {subject} within {self.seconds:g} s"
+            ) from None
+        # The status is only that of the last command.
+        lines = result.stderr.decode(errors="replace").splitlines()
+        errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
+        if errors or result.returncode:
+            cause = ": ".join(list(dict.fromkeys(errors))[:2]) or f"status {result.returncode}"
+            lost = cause.startswith(("failed to get domain", "failed to connect"))
+            hint = "; check the name and --connect, such as qemu:///system" if lost else ""
+            raise KvmeterError(f"{subject}: virsh: {cause}{hint}")
+        return result.stdout.decode(errors="replace")
+
+    def running_domains(self) -> list[str]:
+        return sorted(filter(None, self.run("--all", ["list", "--name"]).splitlines()))
+
+
+class VirshMonitor:
+    """libvirt marks a domain as tainted at the first command, until the domain stops."""
+
+    def __init__(self, virsh: Virsh, domain: str) -> None:
+        self.name = f"domain {domain}"
+        self.seconds = virsh.seconds
+        self._virsh = virsh
+        self._domain = f"--domain={domain}"
+
+    def execute(self, command: str, arguments: Mapping[str, object] | None = None) -> Any:
+        request = json.dumps({"execute": command, "arguments": arguments or {}})
+        words = ["qemu-monitor-command", self._domain, request]
+        reply = json.loads(self._virsh.run(self.name, words, write=True))
+        if error := reply.get("error"):
+            raise refusal(self.name, command, error["class"], error["desc"])
+        return reply["return"]
+
+    def reset(self) -> None:
+        self._virsh.run(self.name, ["reset", self._domain], write=True)
