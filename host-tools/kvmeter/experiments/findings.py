@@ -1,0 +1,197 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A summary's results in sentences. From a lab they lead with counts, and never speak of speed."""
+
+from collections.abc import Sequence
+
+from kvmeter.analysis.statistics import Effect, Verdict
+from kvmeter.experiments import metrics
+from kvmeter.experiments.metrics import COUNT_TITLES, ESTIMATE, TICKS, Cell
+from kvmeter.experiments.phrases import listing, number, percent, plus_minus, settings, signed
+from kvmeter.experiments.results import Factor, Levels, Published
+from kvmeter.experiments.summary import NOTABLE, Change, Slope, Summary
+
+_NOT_A_COST = "only hardware can tell what that costs"
+
+
+def _at(held: Levels) -> str:
+    return f" (at {settings(held)})" if held else ""
+
+
+def _distinct(counts: list[str]) -> list[str]:
+    """Flushing writes are news only if the number of all writes stays."""
+    return [m for m in counts if m != metrics.FLUSH or metrics.CR3_WRITES not in counts]
+
+
+def _moved(change: Change) -> list[str]:
+    return _distinct([metric for metric in metrics.BURDENS if change.moves(metric)])
+
+
+def _size(summary: Summary, effect: Effect) -> str:
+    parts = []
+    if summary.tsc_hz:
+        parts.append(f"{signed(effect.difference.value * 1e9 / summary.tsc_hz)} ns")
+    if ratio := effect.ratio:
+        parts.append(percent(ratio.value))
+        if ratio.low is not None and ratio.high is not None:
+            bounds = percent(ratio.low), percent(ratio.high)
+            same = bounds[0] == bounds[1]
+            parts.append("in every block" if same else "95% interval {} to {}".format(*bounds))
+    if effect.verdict is Verdict.EQUIVALENT:
+        parts.append(f"equivalent within {summary.design.margin * 100:g}%")
+    elif effect.verdict is Verdict.INCONCLUSIVE:
+        parts.append("inconclusive")
+    return f" ({', '.join(parts)})" if parts else ""
+
+
+def _ticks_clause(summary: Summary, change: Change) -> str | None:
+    def figures(effect: Effect, unit: str = f" {summary.unit}") -> str:
+        before, after = number(effect.before), number(effect.after)
+        other = " either way" if before == after else f" instead of {before}"
+        return f"{after}{unit}{other}{_size(summary, effect)}"
+
+    verb = "runs" if summary.path_length else "takes"
+    way_in, way_out = (change.effects.get(way) for way in (metrics.ENTRY, metrics.EXIT))
+    if way_in and way_out:
+        windows = [number(cell.value(metrics.EMPTY)) for cell in (change.after, change.before)]
+        return (
+            f"{verb} {figures(way_in, f' {summary.unit} to enter the kernel')} and "
+            f"{figures(way_out, ' to leave it')}, "
+            f"with an empty window of {listing(list(dict.fromkeys(windows)))} included"
+        )
+    return f"{verb} {figures(change.effects[TICKS])}" if TICKS in change.effects else None
+
+
+def _counts_clause(change: Change) -> str | None:
+    moved = _moved(change)
+    if not moved:
+        return None
+    clause = "makes " + listing(
+        [
+            f"{number(change.after.value(metric))} {COUNT_TITLES[metric]} "
+            f"instead of {number(change.before.value(metric))}"
+            for metric in moved
+        ]
+    )
+    estimate = change.difference(ESTIMATE)
+    if estimate and {metrics.CR3_WRITES, metrics.FLUSH} & set(moved):
+        clause += f" (an estimated {signed(estimate)} ns)"
+    return clause
+
+
+def _in_order(summary: Summary, factor: Factor, counts: str | None, ticks: str | None) -> str:
+    on_hardware = summary.unit is not None and not summary.path_length
+    clauses = (ticks, counts) if on_hardware else (counts, ticks)
+    caveat = f"; {_NOT_A_COST}" if factor.needs_hardware and not on_hardware else ""
+    return ", and ".join(filter(None, clauses)) + caveat
+
+
+def describe_change(summary: Summary, change: Change) -> str:
+    factor = change.factor
+    counts, ticks = _counts_clause(change), _ticks_clause(summary, change)
+    if not counts and (not ticks or (factor.needs_hardware and summary.path_length)):
+        known = [COUNT_TITLES[m] for m in metrics.BURDENS if change.difference(m) is not None]
+        known = [title for title in known if title != COUNT_TITLES[metrics.FLUSH]]
+        counts = f"makes about as many {listing(known)}" if known else None
+    found = _in_order(summary, factor, counts, ticks) if counts or ticks else "is not yet measured"
+    return (
+        f"With {factor.name}={change.level} rather than {factor.levels[0]}{_at(change.held)}, "
+        f"one operation of {change.workload} {found}."
+    )
+
+
+def _shape_sentence(summary: Summary, slope: Slope) -> str:
+    if slope.largest_departure is None:
+        return ""
+    opening = {
+        "straight": "The line is straight",
+        "bent": "The line is not straight, so this is only an average",
+        "inconclusive": "The noise hides whether the line is straight",
+        None: "Straightness is not judged",
+    }[slope.shape]
+    return (
+        f" {opening}: the levels lie up to {number(slope.largest_departure)} {summary.unit} off it."
+    )
+
+
+def describe_slope(summary: Summary, slope: Slope) -> str:
+    moved = _distinct([m for m in metrics.BURDENS if abs(slope.per_step(m) or 0) >= NOTABLE])
+    counts = listing([f"{signed(slope.per_step(m))} {COUNT_TITLES[m]}" for m in moved])
+    if counts and (estimate := slope.per_step(ESTIMATE)):
+        counts += f" (an estimated {signed(estimate)} ns)"
+    ticks = None
+    if effect := slope.effect:
+        remarks = [] if effect.verdict in (None, Verdict.DIFFERENT) else [str(effect.verdict)]
+        if summary.tsc_hz:
+            remarks.insert(0, f"{signed(effect.difference.value * 1e9 / summary.tsc_hz)} ns")
+        ticks = f"{plus_minus(effect.difference, signed)} {summary.unit}"
+        ticks += f" ({', '.join(remarks)})" if remarks else ""
+    found = _in_order(summary, slope.factor, counts or (None if ticks else "no count"), ticks)
+    return (
+        f"Each step of 1 in {slope.factor.name}{_at(slope.held)} changes one operation of "
+        f"{slope.workload} by {found}.{_shape_sentence(summary, slope)}"
+    )
+
+
+def describe_cell(summary: Summary, cell: Cell) -> str:
+    clauses = [
+        f"makes {number(value)} {COUNT_TITLES[metric]}"
+        for metric in (metrics.CR3_WRITES, metrics.EXITS)
+        if (value := cell.value(metric)) is not None
+    ]
+    if ticks := cell.interval(TICKS):
+        time = cell.value(metrics.NANOSECONDS)
+        verb = "runs" if summary.path_length else "takes"
+        in_time = "" if time is None else f" ({number(time)} ns)"
+        clauses.append(f"{verb} {plus_minus(ticks)} {summary.unit}{in_time}")
+    found = listing(clauses) or "has no figure"
+    return f"One operation of {cell.workload}{_at(cell.levels)} {found}."
+
+
+def _stands_out(summary: Summary, change: Change) -> bool:
+    return bool(_moved(change)) or any(
+        effect.verdict is Verdict.DIFFERENT
+        if effect.verdict
+        else abs(effect.difference.value) > summary.design.margin * effect.before
+        for effect in change.effects.values()
+    )
+
+
+def _most_telling(summary: Summary, changes: Sequence[Change]) -> Change:
+    """The first to move a count, else the first to stand out, in the earliest such workload."""
+    order = summary.design.workloads.index
+    telling = [change for change in changes if _stands_out(summary, change)] or changes
+    return min(telling, key=lambda change: (order(change.workload), not _moved(change)))
+
+
+def findings(summary: Summary) -> list[str]:
+    """One for each factor. The first is about the first factor and workload that have figures."""
+    found: list[str] = []
+    order = summary.design.workloads.index
+    for factor in summary.design.factors:
+        changes = [change for change in summary.changes if change.factor == factor]
+        if slopes := [slope for slope in summary.slopes if slope.factor == factor]:
+            found.append(describe_slope(summary, min(slopes, key=lambda s: order(s.workload))))
+        elif changes:
+            first = min(changes, key=lambda change: order(change.workload))
+            found.append(
+                describe_change(summary, _most_telling(summary, changes) if found else first)
+            )
+    if not summary.cells:
+        return ["Nothing has been measured."]
+    alone = " No two configurations that ran differ in just one factor, so there is no effect."
+    return found or [describe_cell(summary, summary.cells[0]) + alone]
+
+
+def ours_beside(summary: Summary, published: Published) -> list[str]:
+    """Our figures for what a published one is about. Empty if we have none."""
+    workload = published.workload or summary.design.workloads[0]
+    if published.factor is None:
+        cells = [cell for cell in summary.cells if cell.workload == published.workload]
+        whole = findings(summary)[:1] if summary.cells and not published.workload else []
+        return whole or [describe_cell(summary, cell) for cell in cells]
+    subject = published.factor, workload
+    slopes = [s for s in summary.slopes if (s.factor.name, s.workload) == subject]
+    changes = [c for c in summary.changes if (c.factor.name, c.workload) == subject]
+    return [describe_slope(summary, slope) for slope in slopes] or [
+        describe_change(summary, change) for change in changes
+    ]
