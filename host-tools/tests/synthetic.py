@@ -127,3 +127,8 @@ def save(result, directory):
     for boot in result.boots:
         store.write_boot(directory, boot)
     return directory
+
+
+def with_samples(result, change):
+    boots = (replace(boot, samples=tuple(map(change, boot.samples))) for boot in result.boots)
+    return replace(result, boots=tuple(boots))

@@ -56,7 +56,7 @@ class Table:
         return list(zip(*(column.cells for column in self.columns), strict=True))
 
 
-def _headings(rows: Sequence[_Row], name: Callable[[_Row], str]) -> dict[int, str]:
+def headings_of(rows: Sequence[_Row], name: Callable[[_Row], str]) -> dict[int, str]:
     names = [name(row) for row in rows]
     return {i: each for i, each in enumerate(names) if i == 0 or each != names[i - 1]}
 
@@ -116,7 +116,7 @@ def changes_table(summary: Summary) -> Table | None:
         costs.append(Column(title, [_verdict(summary, *row) for row in rows]))
     names = Column("workload", [row_title(*row) for row in rows], text=True)
     figures = counts + costs if summary.path_length else costs + counts
-    return Table([names, *figures], _headings(rows, lambda row: contrast_title(row[0])))
+    return Table([names, *figures], headings_of(rows, lambda row: contrast_title(row[0])))
 
 
 def _level_columns(summary: Summary, cells: Sequence[Cell]) -> list[Column]:
@@ -156,7 +156,7 @@ def cells_table(summary: Summary, cells: Sequence[Cell], shown: Sequence[str]) -
         return Table(
             [Column("workload", workloads, True), *_level_columns(summary, cells), *figures]
         )
-    headings = _headings(workloads, str) if len(set(workloads)) > 1 else {}
+    headings = headings_of(workloads, str) if len(set(workloads)) > 1 else {}
     return Table([*_level_columns(summary, cells), *figures], headings)
 
 
@@ -168,7 +168,7 @@ def reasons_table(summary: Summary) -> Table | None:
 
     cells = [cell for cell in summary.cells if commonest(cell)]
     reasons = Column("commonest exits", [commonest(cell) for cell in cells], text=True)
-    headings = _headings(cells, lambda cell: cell.workload)
+    headings = headings_of(cells, lambda cell: cell.workload)
     return Table([*_level_columns(summary, cells), reasons], headings) if cells else None
 
 
@@ -179,4 +179,4 @@ def controls_table(summary: Summary) -> Table | None:
         Column("measured", [with_range(control.effect.ratio, percent) for control in controls]),
         Column("outcome", ["FAILED" if control.failure else "passed" for control in controls]),
     ]
-    return Table(columns, _headings(controls, lambda c: TITLES[c.kind])) if controls else None
+    return Table(columns, headings_of(controls, lambda c: TITLES[c.kind])) if controls else None

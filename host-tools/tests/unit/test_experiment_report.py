@@ -1,0 +1,294 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Reports of made-up results. The expected figures follow from `synthetic.cost`."""
+
+import csv
+import io
+import json
+import re
+from dataclasses import replace
+
+import pytest
+from kvmeter.analysis.cost_model import PUBLISHED
+from kvmeter.errors import KvmeterError
+from kvmeter.experiments.results import Design, Factor, Skipped
+from kvmeter.experiments.summary import summarize
+from kvmeter.experiments.unit_costs import measured_costs
+from kvmeter.report.experiment_report import print_report
+from support import assert_refused, kvmeter
+from synthetic import (
+    AMD,
+    CLOUD,
+    CR3_COST,
+    INTEL,
+    PTI,
+    cost,
+    make_result,
+    save,
+    with_samples,
+)
+
+SIDES = Design(
+    "sides",
+    "Host against guest",
+    (Factor("side", ("host", "guest")),),
+    ("crossing",),
+    ({"side": "host"}, {"side": "guest"}),
+)
+
+
+@pytest.fixture
+def report(capsys):
+    def printed(output, *results):
+        print_report(results, output)
+        text = capsys.readouterr().out
+        if output == "json":
+            return json.loads(text)["experiments"][0]
+        return list(csv.DictReader(io.StringIO(text))) if output == "csv" else text
+
+    return printed
+
+
+def prose(text):
+    return " ".join(text.split())
+
+
+def row(rows, metric, **cells):
+    wanted = {"workload": "getppid", "metric": metric} | cells
+    (found,) = (each for each in rows if wanted.items() <= each.items())
+    return found
+
+
+def test_csv_has_counts_without_intervals_and_times_with_them(report):
+    rows = report("csv", make_result())
+    assert ",".join(rows[0]) == "pti,pcid,invpcid,workload,metric,unit,value,low,high"
+    expected = {
+        "cr3_writes_per_op": ("events", "2.002", "", ""),
+        "cr3_writes_noflush_per_op": ("events", "0", "", ""),
+        "exits_per_op": ("events", "0.003", "0.003", "0.003"),
+        "ticks_per_op": ("TSC cycles", "800", "800", "800"),
+        "mean_ticks_per_op": ("TSC cycles", "960", "960", "960"),
+        "ns_per_op": ("ns", "400", "400", "400"),
+        "ticks_per_op_difference_by_pcid": ("TSC cycles", "360", "360", "360"),
+        "ticks_per_op_ratio_by_pti": ("ratio", "4", "4", "4"),
+    }
+    for metric, figures in expected.items():
+        assert tuple(row(rows, metric, pti="on", pcid="off").values())[-4:] == figures
+
+
+def test_what_was_not_observed_is_empty(report):
+    result = make_result(counted_on=None)
+    assert row(report("csv", result), "cr3_writes_per_op", pti="on", pcid="off")["value"] == ""
+    content = report("json", result)
+    assert {m["value"] for m in content["measurements"] if "cr3" in m["metric"]} == {None}
+    assert content["estimate"] is None
+
+
+def test_csv_defuses_formulas_but_not_negative_numbers(report):
+    factor = Factor("=f", ("-1", "@b"))
+    design = Design("x", "x", (factor,), ("+w",), ({"=f": "-1"}, {"=f": "@b"}))
+    rows = report(
+        "csv", make_result(design, cost=lambda levels, _: 90 + 10 * ("-1" in levels["=f"]))
+    )
+    assert {each["'=f"] for each in rows} == {"-1", "'@b"}
+    assert row(rows, "ticks_per_op_difference_by_=f", workload="'+w")["value"] == "-10"
+
+
+def test_several_experiments_share_one_csv(report):
+    rows = report("csv", make_result(), make_result(CR3_COST))
+    assert list(rows[0])[:5] == ["experiment", "pti", "pcid", "invpcid", "extra"]
+    slope = row(rows, "ticks_per_op_slope_by_extra")
+    assert (slope["experiment"], slope["extra"], slope["value"]) == ("cr3-cost", "", "120")
+
+
+def test_effects_are_between_configurations_that_differ_in_one_factor(report):
+    effects = report("json", make_result(noise=0.001, drift=0.02))["effects"]
+    found = [
+        (e["factor"], *e["held"].values(), e["timed"]["ticks_per_op"]["verdict"])
+        for e in effects
+        if e["workload"] == "getppid"
+    ]
+    assert found == [
+        ("pti", "on", "on", "different"),
+        ("pti", "off", "on", "different"),
+        ("pcid", "off", "on", "equivalent"),
+        ("pcid", "on", "on", "different"),
+        ("invpcid", "on", "on", "equivalent"),
+    ]
+    assert effects[0]["timed"]["ticks_per_op"]["ratio"]["value"] == pytest.approx(2.2, rel=0.002)
+
+
+def test_an_incomplete_run_pairs_only_whole_blocks(report):
+    whole = make_result(blocks=4, drift=0.3)
+    result = replace(whole, boots=whole.boots[:-6])
+    effect = report("json", result)["effects"][0]["timed"]["ticks_per_op"]
+    assert (effect["blocks"], effect["ratio"]["value"]) == (3, pytest.approx(2.2, rel=1e-4))
+    assert "Incomplete: 27 of 33 boots ran" in report("table", result)
+
+
+@pytest.mark.parametrize("output", ["table", "json", "csv"])
+def test_a_run_can_be_reported_wherever_it_was_killed(report, output):
+    whole = make_result(CR3_COST, blocks=2, noise=0.01)
+    sizes = [len(report(output, replace(whole, boots=whole.boots[:n]))) for n in range(17)]
+    assert sizes[-1] >= sizes[0]
+    assert "Nothing has been measured" in report("table", replace(whole, boots=()))
+
+
+def test_a_quick_run_has_no_intervals_or_verdicts(report):
+    result = make_result(timed_on=INTEL, blocks=1)
+    text = report("table", result)
+    assert "no intervals or verdicts" in text
+    assert not re.search("different|equivalent|inconclusive|±", text)
+    assert {each["low"] + each["high"] for each in report("csv", result)} == {""}
+
+
+def test_the_summary_is_narrow_and_ends_with_the_first_workload(report):
+    lines = report("table", make_result(noise=0.01)).splitlines()
+    assert max(map(len, lines)) <= 100
+    assert [line.split()[:4] for line in lines[-5:-3]] == [
+        ["off", "on", "on", "0.00"],
+        ["on", "on", "on", "2.00"],
+    ]
+
+
+def test_a_lab_leads_with_counts_and_its_instructions_feed_no_estimate(report):
+    results = [make_result(timed_on=INTEL, cost=c) for c in (cost, lambda *_: 9)]
+    text = prose(report("table", results[0]))
+    assert not re.search("faster|slower|cycles|takes", text)
+    assert "path length, not cost" in text
+    assert "getppid makes 2.00 flushing CR3 writes instead of 0.00 (an estimated +362.9 ns)" in text
+    first, second = ([e["estimated_ns"] for e in report("json", r)["effects"]] for r in results)
+    assert first == second
+    assert "ns_per_op" not in {each["metric"] for each in report("csv", results[0])}
+
+
+def test_exits_leave_out_those_of_the_traps(report):
+    rows = report("csv", make_result(timed_on=None, counted_on=AMD))
+    assert row(rows, "exits_per_op", pti="on", pcid="off")["value"] == "0.003"
+    assert not [each for each in rows if "ticks" in each["metric"] or "exit_cr3" in each["metric"]]
+
+
+def test_the_host_side_alone_gives_cycles_that_are_labelled_a_vms(report):
+    design = replace(SIDES, configurations=SIDES.configurations[:1])
+    result = make_result(design, timed_on=CLOUD, counted_on=None, counters=lambda *_: {})
+    plan = replace(result.plan, design=SIDES, skipped=(Skipped({"side": "guest"}, "no VT-x"),))
+    text = prose(report("table", replace(result, plan=plan)))
+    assert "itself a VM" in text
+    assert "Skipped side=guest: no VT-x" in text
+    assert "takes 200.0 ± 0 TSC cycles (100.0 ns)" in text
+
+
+def test_crossings_are_raw_with_the_empty_window_beside_them(report):
+    def one_way(levels, _workload):
+        return {"entry": 440 if levels["side"] == "host" else 600, "exit": 25, "empty": 30}
+
+    text = report("table", make_result(SIDES, one_way=one_way, blocks=1))
+    assert "600.0 TSC cycles to enter the kernel instead of 440.0" in prose(text)
+    assert text.split()[-3:] == ["600.0", "25.0", "30.0"]
+
+
+@pytest.mark.parametrize(
+    ("extra", "shape"), [(lambda n: 120 * n, "straight"), (lambda n: 30 * n * n, "bent")]
+)
+def test_a_slope_says_whether_its_line_is_straight(report, extra, shape):
+    result = make_result(
+        CR3_COST, cost=lambda levels, _: 200 + extra(int(levels["extra"])), noise=0.002, drift=0.01
+    )
+    (slope,) = report("json", result)["slopes"]
+    assert slope["shape"] == shape
+    assert slope["ticks"]["value"] == pytest.approx(120, rel=0.05)
+    assert slope["counted"]["cr3_writes_per_op"] == pytest.approx(1.001)
+
+
+@pytest.mark.parametrize(
+    ("same", "injected", "noise", "failures"),
+    [
+        (1, 1.1, 0, [None, None]),
+        (1, 1.1, 0.01, [None, None]),
+        (1.05, 1.1, 0.01, ["found a false difference", None]),
+        (1, 1.0, 0.01, [None, "came back at the wrong size"]),
+        (1, 1.1, 0.6, [None, "was lost in the noise"]),
+    ],
+)
+def test_controls(report, same, injected, noise, failures):
+    result = make_result(CR3_COST, noise=noise, controls=(("same", same), ("injected", injected)))
+    assert [each["failure"] for each in report("json", result)["controls"]] == failures
+    assert ("CONTROL FAILED" in report("table", result)[:300]) == any(failures)
+
+
+def change_boot(result, index, **fields):
+    boots = list(result.boots)
+    boots[index] = replace(boots[index], **fields)
+    return replace(result, boots=tuple(boots))
+
+
+def change_design(result, **fields):
+    return replace(result, plan=replace(result.plan, design=replace(PTI, **fields)))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda r: with_samples(r, lambda s: replace(s, operations=0)), "has 0 operations"),
+        (lambda r: with_samples(r, lambda s: replace(s, counters={"exits": -1})), "exits at -1"),
+        (lambda r: with_samples(r, lambda s: replace(s, workload="x")), "x, that is not in"),
+        (lambda r: change_boot(r, -1, block=0), "boot 18 is a duplicate of boot 11"),
+        (lambda r: change_boot(r, 1, number=0), "duplicate"),
+        (lambda r: change_boot(r, -1, block=None), "block None"),
+        (lambda r: change_boot(r, -1, unit="instructions"), "TSC cycles and instructions"),
+        (lambda r: change_boot(r, -1, host=INTEL), "which the Intel lab .* cannot give"),
+        (lambda r: change_design(r, slope="pti"), "distinct numbers"),
+        (lambda r: change_design(r, factors=PTI.factors[:1]), "does not fit"),
+    ],
+)
+def test_inconsistent_data_is_named(damage, cause):
+    with pytest.raises(KvmeterError, match=cause):
+        summarize(damage(make_result(blocks=2)))
+
+
+@pytest.mark.parametrize(
+    ("designs", "flush"),
+    [([PTI], 150), ([CR3_COST, PTI], 150), ([CR3_COST], 60 + 1450 / 8)],
+)
+def test_unit_costs_come_from_hardware(tmp_path, designs, flush):
+    directories = [save(make_result(each, blocks=2), tmp_path / each.name) for each in designs]
+    costs = measured_costs(directories)
+    assert costs.noflush.nanoseconds == pytest.approx(60, rel=0.01)
+    assert costs.flush.nanoseconds == pytest.approx(flush, rel=0.01)
+    assert designs[0].name in costs.noflush.origin
+    assert (PUBLISHED.flush.origin in costs.flush.origin) == (PTI not in designs)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"timed_on": INTEL}, "not timed on hardware"),
+        ({"counted_on": None}, "no clear cost"),
+        ({"controls": (("same", 1.2),)}, "false difference"),
+    ],
+)
+def test_unit_costs_that_cannot_be_trusted_are_refused(tmp_path, options, cause):
+    with pytest.raises(KvmeterError, match=cause):
+        measured_costs([save(make_result(blocks=2, **options), tmp_path)])
+
+
+def test_report_command(tmp_path):
+    for design in (PTI, CR3_COST):
+        save(make_result(design, blocks=1), tmp_path / "all" / design.name)
+    done = kvmeter("report", tmp_path / "all", "--costs", tmp_path / "all", "--format", "json")
+    content = json.loads(done.stdout)
+    assert content["format"] == 1
+    assert content["experiments"][1]["effects"][0]["estimated_ns"] == pytest.approx(120, rel=0.01)
+    assert_refused(kvmeter("report", tmp_path), tmp_path, "holds no result")
+    damaged = with_samples(make_result(blocks=1), lambda sample: replace(sample, operations=0))
+    assert_refused(kvmeter("report", save(damaged, tmp_path / "bad")), tmp_path / "bad")
+
+
+def test_estimate_command():
+    shares = json.loads(kvmeter("estimate", "50k", "--format", "json").stdout)[
+        "estimated_cpu_share"
+    ]
+    expected = {"pti_with_pcid": 0.0086, "pti_without_pcid": 0.0267, "pcid_gain": 0.0181}
+    assert shares == pytest.approx(expected, abs=0.0001)
+    text = prose(kvmeter("estimate", "50000").stdout)
+    assert re.search("An estimate.*2.7%.*Xeon E5-2640 v3.*leaves out the TLB refills", text)
+    assert_refused(kvmeter("estimate", "50,000"), "'50,000'")
