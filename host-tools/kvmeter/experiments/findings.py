@@ -28,54 +28,68 @@ def _moved(change: Change) -> list[str]:
 
 def _size(summary: Summary, effect: Effect) -> str:
     parts = []
-    if summary.tsc_hz:
+    if summary.tsc_hz and effect.verdict in (None, Verdict.DIFFERENT):
         parts.append(f"{signed(effect.difference.value * 1e9 / summary.tsc_hz)} ns")
     if ratio := effect.ratio:
-        parts.append(percent(ratio.value))
-        if ratio.low is not None and ratio.high is not None:
-            bounds = percent(ratio.low), percent(ratio.high)
-            same = bounds[0] == bounds[1]
-            parts.append("in every block" if same else "95% interval {} to {}".format(*bounds))
-    if effect.verdict is Verdict.EQUIVALENT:
-        parts.append(f"equivalent within {summary.design.margin * 100:g}%")
-    elif effect.verdict is Verdict.INCONCLUSIVE:
-        parts.append("inconclusive")
-    return f" ({', '.join(parts)})" if parts else ""
+        if ratio.low is None or ratio.high is None:
+            parts.append(percent(ratio.value))
+        elif percent(ratio.low) == percent(ratio.high):
+            parts.append(f"{percent(ratio.value)} in every block")
+        else:
+            bounds = f"{percent(ratio.low)} to {percent(ratio.high)}"
+            parts.append(f"{percent(ratio.value)}, 95% interval {bounds}")
+    return f" ({'; '.join(parts)})" if parts else ""
 
 
-def _ticks_clause(summary: Summary, change: Change) -> str | None:
-    def figures(effect: Effect, unit: str = f" {summary.unit}") -> str:
-        before, after = number(effect.before), number(effect.after)
-        other = " either way" if before == after else f" instead of {before}"
-        return f"{after}{unit}{other}{_size(summary, effect)}"
-
+def _ticks_clause(summary: Summary, effect: Effect) -> str:
     verb = "runs" if summary.path_length else "takes"
+    before, after, size = number(effect.before), number(effect.after), _size(summary, effect)
+    if effect.verdict is Verdict.INCONCLUSIVE:
+        return f"shows no clear change from {before} {summary.unit}{size}"
+    if before == after:
+        return f"{verb} {before} {summary.unit} either way"
+    clause = f"{verb} {after} {summary.unit} instead of {before}{size}"
+    if effect.verdict is Verdict.EQUIVALENT:
+        return f"{clause}, which is equivalent within {summary.design.margin * 100:g}%"
+    return clause
+
+
+def _crossings_sentence(change: Change) -> str:
+    def figures(effect: Effect) -> str:
+        before, after = number(effect.before), number(effect.after)
+        if before == after:
+            return f"{after} either way"
+        doubt = "" if effect.verdict in (None, Verdict.DIFFERENT) else f" ({effect.verdict})"
+        return f"{after} instead of {before}{doubt}"
+
     way_in, way_out = (change.effects.get(way) for way in (metrics.ENTRY, metrics.EXIT))
-    if way_in and way_out:
-        windows = [number(cell.value(metrics.EMPTY)) for cell in (change.after, change.before)]
-        return (
-            f"{verb} {figures(way_in, f' {summary.unit} to enter the kernel')} and "
-            f"{figures(way_out, ' to leave it')}, "
-            f"with an empty window of {listing(list(dict.fromkeys(windows)))} included"
-        )
-    return f"{verb} {figures(change.effects[TICKS])}" if TICKS in change.effects else None
+    if not way_in or not way_out:
+        return ""
+    new, old = (number(cell.value(metrics.EMPTY)) for cell in (change.after, change.before))
+    return (
+        f" Entering the kernel is {figures(way_in)} and leaving it {figures(way_out)}; "
+        f"each includes an empty window of {new}{f' instead of {old}' * (new != old)}."
+    )
+
+
+def _estimated(nanoseconds: float | None) -> str:
+    return f" (an estimated {nanoseconds:+,.0f} ns)" if nanoseconds else ""
 
 
 def _counts_clause(change: Change) -> str | None:
     moved = _moved(change)
-    if not moved:
-        return None
-    clause = "makes " + listing(
-        [
-            f"{number(change.after.value(metric))} {COUNT_TITLES[metric]} "
-            f"instead of {number(change.before.value(metric))}"
-            for metric in moved
-        ]
-    )
-    estimate = change.difference(ESTIMATE)
-    if estimate and {metrics.CR3_WRITES, metrics.FLUSH} & set(moved):
-        clause += f" (an estimated {signed(estimate)} ns)"
-    return clause
+    counts = [
+        f"{number(change.after.value(metric))} {COUNT_TITLES[metric]} "
+        f"instead of {number(change.before.value(metric))}"
+        for metric in moved
+    ]
+    exits = change.after.value(metrics.EXITS)
+    # A host makes no exits to compare with, and the guest's are what explains the difference.
+    if exits is not None and change.before.value(metrics.EXITS) is None:
+        counts.append(f"{number(exits)} exits")
+    writes_moved = {metrics.CR3_WRITES, metrics.FLUSH} & set(moved)
+    estimate = _estimated(change.difference(ESTIMATE)) if writes_moved else ""
+    return f"makes {listing(counts)}{estimate}" if counts else None
 
 
 def _in_order(summary: Summary, factor: Factor, counts: str | None, ticks: str | None) -> str:
@@ -87,7 +101,8 @@ def _in_order(summary: Summary, factor: Factor, counts: str | None, ticks: str |
 
 def describe_change(summary: Summary, change: Change) -> str:
     factor = change.factor
-    counts, ticks = _counts_clause(change), _ticks_clause(summary, change)
+    counts, effect = _counts_clause(change), change.effects.get(TICKS)
+    ticks = _ticks_clause(summary, effect) if effect else None
     if not counts and (not ticks or (factor.needs_hardware and summary.path_length)):
         known = [COUNT_TITLES[m] for m in metrics.BURDENS if change.difference(m) is not None]
         known = [title for title in known if title != COUNT_TITLES[metrics.FLUSH]]
@@ -95,7 +110,7 @@ def describe_change(summary: Summary, change: Change) -> str:
     found = _in_order(summary, factor, counts, ticks) if counts or ticks else "is not yet measured"
     return (
         f"With {factor.name}={change.level} rather than {factor.levels[0]}{_at(change.held)}, "
-        f"one operation of {change.workload} {found}."
+        f"one operation of {change.workload} {found}.{_crossings_sentence(change)}"
     )
 
 
@@ -116,8 +131,8 @@ def _shape_sentence(summary: Summary, slope: Slope) -> str:
 def describe_slope(summary: Summary, slope: Slope) -> str:
     moved = _distinct([m for m in metrics.BURDENS if abs(slope.per_step(m) or 0) >= NOTABLE])
     counts = listing([f"{signed(slope.per_step(m))} {COUNT_TITLES[m]}" for m in moved])
-    if counts and (estimate := slope.per_step(ESTIMATE)):
-        counts += f" (an estimated {signed(estimate)} ns)"
+    if counts:
+        counts += _estimated(slope.per_step(ESTIMATE))
     ticks = None
     if effect := slope.effect:
         remarks = [] if effect.verdict in (None, Verdict.DIFFERENT) else [str(effect.verdict)]

@@ -114,7 +114,8 @@ def _exits(sample: Sample) -> dict[str, float]:
         name.replace("induced_exits", "exit"): counters.get(name) or 0 for name in names.INDUCED
     }
     counts = {}
-    if any(counters.get(name) is not None for name in names.EXITS):
+    # Reasons that are 0 need not be stored, so with no exits there may be none.
+    if counters.get("exits") == 0 or any(counters.get(name) is not None for name in names.EXITS):
         counts = {name: (counters.get(name) or 0) - induced.get(name, 0) for name in names.EXITS}
         counts["exits"] = sum(counts.values())
     if (total := counters.get("exits")) is not None:

@@ -82,7 +82,7 @@ def measured_costs(directories: Sequence[Path]) -> UnitCosts:
     """A cost that they do not give stays the published one."""
     evidence = [each for directory in directories for each in _read_evidence(directory)]
     # After a slope, the purest is a change that only makes the same writes flush.
-    evidence.sort(key=lambda each: (not each.from_slope, abs(each.noflush + each.flush)))
+    evidence.sort(key=lambda each: (not each.from_slope, round(abs(each.noflush + each.flush))))
     noflush, flush = PUBLISHED.noflush, PUBLISHED.flush
     keeping = (e for e in evidence if e.noflush >= _SOME_WRITES > abs(e.flush))
     if best := next(keeping, None):

@@ -44,7 +44,8 @@ _STYLE = {
     "ytick.major.size": 0,
     "legend.frameon": False,
 }
-_INCHES_WIDE = 4.6
+_INCHES_WIDE = 4.4
+_ROUND_STEPS = (1, 2, 5, 10)
 # Beyond this ratio a linear axis would crush the other rows.
 _LOG_FROM = 5
 
@@ -65,7 +66,7 @@ def plot_style() -> Iterator[None]:
 def _axes(inches_high: float, x_label: str) -> Axes:
     axes = Figure(figsize=(_INCHES_WIDE, inches_high), layout="constrained").add_subplot()
     axes.set_xlabel(printable(x_label))
-    axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.xaxis.set_major_locator(MaxNLocator(4, steps=_ROUND_STEPS))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:,.10g}"))
     return axes
 
@@ -130,7 +131,7 @@ def _effects_plot(summary: Summary, changes: Sequence[Change]) -> Plot | None:
     else:
         room = 0.08 * (high - low) or 0.01
         axes.set_xlim(low - room, high + room)
-        changes_shown = MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(low - 1, high - 1)
+        changes_shown = MaxNLocator(4, steps=_ROUND_STEPS).tick_values(low - 1, high - 1)
         ticks = [x for x in changes_shown if low - room <= x + 1 <= high + room]
         labels = [f"{x * 100:+.4g}%" if abs(x) > 1e-9 else "0" for x in ticks]
         axes.set_xticks([x + 1 for x in ticks], labels)

@@ -155,7 +155,7 @@ def test_a_lab_leads_with_counts_and_its_instructions_feed_no_estimate(report):
     text = prose(report("table", results[0]))
     assert not re.search("faster|slower|cycles|takes", text)
     assert "path length, not cost" in text
-    assert "getppid makes 2.00 flushing CR3 writes instead of 0.00 (an estimated +362.9 ns)" in text
+    assert "getppid makes 2.00 flushing CR3 writes instead of 0.00 (an estimated +363 ns)" in text
     first, second = ([e["estimated_ns"] for e in report("json", r)["effects"]] for r in results)
     assert first == second
     assert "ns_per_op" not in {each["metric"] for each in report("csv", results[0])}
@@ -165,6 +165,13 @@ def test_exits_leave_out_those_of_the_traps(report):
     rows = report("csv", make_result(timed_on=None, counted_on=AMD))
     assert row(rows, "exits_per_op", pti="on", pcid="off")["value"] == "0.003"
     assert not [each for each in rows if "ticks" in each["metric"] or "exit_cr3" in each["metric"]]
+
+
+def test_a_boot_with_no_exits_has_none_of_any_reason(report):
+    result = make_result(CR3_COST, blocks=2)
+    quiet = replace(result.boots[4].samples[0], counters={"exits": 0})
+    rows = report("csv", change_boot(result, 4, samples=(quiet,)))
+    assert row(rows, "exit_msr_write_per_op", extra="0")["value"] == "0.001"
 
 
 def test_the_host_side_alone_gives_cycles_that_are_labelled_a_vms(report):
@@ -182,7 +189,7 @@ def test_crossings_are_raw_with_the_empty_window_beside_them(report):
         return {"entry": 440 if levels["side"] == "host" else 600, "exit": 25, "empty": 30}
 
     text = report("table", make_result(SIDES, one_way=one_way, blocks=1))
-    assert "600.0 TSC cycles to enter the kernel instead of 440.0" in prose(text)
+    assert "kernel is 600.0 instead of 440.0 and leaving it 25.0 either way" in prose(text)
     assert text.split()[-3:] == ["600.0", "25.0", "30.0"]
 
 
