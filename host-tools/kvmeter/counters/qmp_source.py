@@ -43,7 +43,7 @@ class QmpSource:
         lab = None if host else self._marked_lab()
         if lab:
             qmp.seconds *= _LAB_SLOWDOWN
-        self.process = None if lab else self._local_process()
+        self.process = None if lab and lab != this_machine() else self._local_process()
         self.host = host or lab or (this_machine() if self.process else UNKNOWN_HOST)
 
     def _marked_lab(self) -> HostInfo | None:
