@@ -187,12 +187,11 @@ def _disagree(one: CpuInfo, other: CpuInfo) -> bool:
 def _without_cut_repeat(paste: Paste, found: list[_Field]) -> list[_Field]:
     """/proc/cpuinfo repeats itself for each CPU, so a cut after the first loses nothing."""
     starts = [index for index, field in enumerate(found) if field.key == "processor"]
-    if len(starts) < 2:
+    if len(starts) < 2 or found[starts[-1]].value == "0":
         return found
-    earlier = {field.key: field.value for field in found[starts[-2] : starts[-1]]}
-    last = found[-1]
-    cut = not paste.ends_in_newline or last.is_last
-    return found[:-1] if cut and earlier.get(last.key, "").startswith(last.value) else found
+    before, last = starts[-1] - starts[-2], len(found) - starts[-1]
+    is_cut = last < before or (last == before and not paste.ends_in_newline)
+    return found[: starts[-1]] if is_cut else found
 
 
 def read_cpu_info(paste: Paste) -> list[CpuInfo]:

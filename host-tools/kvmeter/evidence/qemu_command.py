@@ -183,7 +183,13 @@ def read_qemu_commands(paste: Paste) -> list[VmConfig]:
         for line in paste.lines
         if not line.text.lstrip().startswith("#") and not (is_script and line.typed)
     ]
-    starts = [index for index, line in enumerate(lines) if _PROGRAM.search(line.text.strip())]
+    starts: list[int] = []
+    for index, line in enumerate(lines):
+        text = line.text.strip()
+        # Inside a command, a line that starts with `kvm` is the rest of a wrapped option.
+        is_wrapped = starts and text.startswith("kvm") and not line.typed
+        if _PROGRAM.search(text) and not is_wrapped:
+            starts.append(index)
     spans = pairwise([*starts, len(lines)])
     found = [config for start, end in spans if (config := _command(paste, lines[start:end]))]
     if not found and paste.output and (fragment := _command(paste, paste.output)):

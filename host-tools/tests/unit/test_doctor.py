@@ -1,0 +1,393 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""`kvmeter doctor` on pasted evidence: each kind of problem, and healthy VMs that look alike."""
+
+import json
+import shlex
+import socket
+import subprocess
+import time
+import tomllib
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from kvmeter.cli.doctor import command
+from support import assert_refused, kvmeter
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "doctor"
+NO_PCID, PASSTHROUGH = FIXTURES / "guest-ivybridge.cpuinfo", FIXTURES / "guest-passthrough.cpuinfo"
+IMMUNE, OLD_HOST = FIXTURES / "host-cascadelake.lscpu", FIXTURES / "host-ivybridge-old.lscpu"
+WINDOWS, PROXMOX = FIXTURES / "windows.xml", FIXTURES / "proxmox.conf"
+AMD_HOST = "vendor_id : AuthenticAMD\nflags : fpu lm svm lahf_lm npt\nbugs : spectre_v1\n"
+
+
+def cpu(flags, more=""):
+    return f"{more}flags : fpu lm lahf_lm {flags}\nbogomips : 1\n"
+
+
+def guest(flags):
+    return cpu(f"hypervisor {flags}")
+
+
+def perf(rows, heading="VM-EXIT"):
+    """`rows` gives each name's count and mean time in microseconds."""
+    total = sum(count for count, _ in rows.values())
+    lines = [
+        f"{name} {count} {count / total:.2%} 1.00% 0.10us 9000.00us {mean:.2f}us ( +- 1.00% )\n"
+        for name, (count, mean) in rows.items()
+    ]
+    return (
+        f"{heading} Samples Samples% Time% Min Time Max Time Avg time\n{''.join(lines)}"
+        f"Total Samples:{total}, Total events handled time:1.00us.\n"
+    )
+
+
+def ports(rows):
+    return perf({name: (count, 3) for name, count in rows.items()}, "IO Port Access")
+
+
+def domstats(name, *vcpus):
+    zeros = {"halt_poll_success_ns": 0, "halt_poll_fail_ns": 0}
+    return f"Domain: '{name}'\n" + "".join(
+        f"  vcpu.{index}.{stat}.sum={int(value)}\n"
+        for index, stats in enumerate(vcpus)
+        for stat, value in (zeros | stats).items()
+    )
+
+
+class Answer:
+    def __init__(self, arguments):
+        runs = [
+            CliRunner().invoke(command, [*arguments, "--format", output], standalone_mode=False)
+            for output in ("json", "table")
+        ]
+        assert [run.exception for run in runs] == [None, None]
+        self.json = json.loads(runs[0].stdout)
+        self.text = " ".join(runs[1].stdout.split())
+        self.ids = [finding["id"] for finding in self.json["findings"]]
+        self.notes = " ".join(note["text"] for note in self.json["notes"])
+        assert [run.return_value for run in runs] == [int(bool(self.ids))] * 2
+
+    def __getitem__(self, finding_id):
+        return self.json["findings"][self.ids.index(finding_id)]
+
+
+@pytest.fixture
+def doctor(tmp_path):
+    """Takes each option's files as paths or as their text."""
+
+    def run(**options):
+        arguments = []
+        for option, values in options.items():
+            for value in values if isinstance(values, list) else [values]:
+                if isinstance(value, str):
+                    path = tmp_path / f"file{len(arguments)}"
+                    path.write_text(value)
+                    value = path
+                arguments += [f"--{option.replace('_', '-')}", str(value)]
+        return Answer(arguments)
+
+    return run
+
+
+IDLE = {"HLT": (2400, 24000), "MSR_WRITE": (5100, 1.2)}
+HEALTHY = {
+    "no PTI, and no PCID": {"guest_info": guest("")},
+    "PTI with both flags": {"guest_info": PASSTHROUGH},
+    "PTI on a host that needs it": {"guest_info": PASSTHROUGH, "host_info": OLD_HOST},
+    "one target needs it": {
+        "guest_info": PASSTHROUGH,
+        "host_info": [IMMUNE, cpu("", "bugs : cpu_meltdown\n")],
+    },
+    "the host has no INVPCID": {"guest_info": guest("pti pcid"), "host_info": OLD_HOST},
+    "an old model on AMD": {"config": PROXMOX, "host_info": AMD_HOST},
+    "an old model on an unknown host": {"config": PROXMOX},
+    "an old model, with PTI off": {"config": PROXMOX, "host_info": IMMUNE, "guest_info": guest("")},
+    "a model that says it is immune": {"config": "kvm -cpu Icelake-Server-v3", "host_info": IMMUNE},
+    "the host's model": {"config": "kvm -cpu host", "host_info": IMMUNE},
+    "a host alone": {"host_info": IMMUNE},
+    "KVM on an emulated host": {
+        "guest_info": cpu("", "Model name: QEMU TCG CPU\nHypervisor vendor: KVM\n")
+    },
+    "idle": {"exits": perf(IDLE)},
+    "idle for an hour": {"exits": perf({"HLT": (900_000, 3900), "MSR_WRITE": (2_000_000, 1)})},
+    "idle on AMD": {"exits": perf({"hlt": (9000, 9000), "msr": (20000, 1), "npf": (6000, 4)})},
+    "busy": {"exits": perf({"EXTERNAL_INTERRUPT": (400_000, 1), "HLT": (9000, 40)})},
+    "a short sample": {"exits": perf({"HLT": (300, 30), "EPT_VIOLATION": (900, 3)})},
+    "short halts, but rare": {"exits": perf({"HLT": (9000, 40)}), "duration": 600},
+    "halts of unknown length": {"exits": "kvm_exit 90000 90000\nkvm_exit(HLT) 30000 30000\n"},
+    "virtio kicks": {
+        "exits": [
+            perf({"EPT_MISCONFIG": (800_000, 2)}),
+            perf({"0xfe003000:W": (800_000, 2)}, "MMIO Access"),
+        ]
+    },
+    "virtio kicks on AMD": {
+        "exits": [perf({"npf": (800_000, 2)}), perf({"0xfe003000:W": (799_000, 2)}, "MMIO Access")]
+    },
+    "a busy serial port": {"exits": ports({"0x3f8:POUT": 500_000, "0x70:POUT": 6000})},
+    "the RTC at 64 Hz": {"exits": ports({"0x70:POUT": 3840, "0x71:PIN": 3840}), "duration": 60},
+    "ports without their numbers": {"exits": perf({"IO_INSTRUCTION": (900_000, 3)})},
+    "just booted": {
+        "exits": domstats(
+            "a", {"exits": 5e5, "pf_fixed": 3e5, "halt_exits": 9e3, "halt_wait_ns": 1e9}
+        )
+    },
+    "up for a month": {
+        "exits": domstats(
+            "a",
+            {
+                "exits": 9e8,
+                "pf_fixed": 4e6,
+                "halt_exits": 3e8,
+                "halt_wait_ns": 2e15,
+                "halt_successful_poll": 2e8,
+            },
+        )
+    },
+    "halts outside KVM": {
+        "exits": domstats("a", {"exits": 9e6, "halt_exits": 3e6, "halt_wait_ns": 0})
+    },
+    "kvm-clock": {"guest_info": "current_clocksource:kvm-clock\n"},
+}
+
+
+@pytest.mark.parametrize("shape", HEALTHY)
+def test_healthy(doctor, shape):
+    answer = doctor(**HEALTHY[shape])
+    assert answer.ids == []
+    assert answer.text.startswith("No findings.")
+
+
+SICK = [
+    ("pti-without-pcid", {"guest_info": NO_PCID}),
+    ("pti-without-pcid", {"guest_info": FIXTURES / "guest.vulnerabilities", "config": PROXMOX}),
+    ("pti-without-pcid", {"config": PROXMOX, "host_info": OLD_HOST}),
+    ("pti-without-pcid", {"config": "kvm -cpu IvyBridge"}),
+    ("pcid-without-invpcid", {"guest_info": guest("pti pcid invpcid_single")}),
+    ("pcid-without-invpcid", {"config": WINDOWS}),
+    ("pti-on-immune-host", {"guest_info": PASSTHROUGH, "host_info": IMMUNE}),
+    ("pti-on-immune-host", {"config": "kvm -cpu Skylake-Server", "host_info": IMMUNE}),
+    *(("short-halt-storm", {"exits": path}) for path in sorted(FIXTURES.glob("short-halts*"))),
+    ("short-halt-storm", {"exits": perf({"hlt": (70_000, 30), "msr": (150_000, 1)})}),
+    (
+        "short-halt-storm",
+        {"exits": HEALTHY["halts of unknown length"]["exits"], "config": "kvm -smp 2 -cpu host"},
+    ),
+    ("timer-port-storm", {"exits": FIXTURES / "rtc.perf"}),
+    ("slow-clocksource", {"exits": FIXTURES / "hpet.perf"}),
+    ("slow-clocksource", {"exits": [perf({"npf": (404_000, 4)}), FIXTURES / "hpet.perf"]}),
+    ("slow-clocksource", {"guest_info": "$ cat clocksource0/current_clocksource\nhpet\n"}),
+    *(("tdp-fault-storm", {"exits": path}) for path in sorted(FIXTURES.glob("faults*"))),
+    ("tdp-fault-storm", {"exits": perf({"npf": (500_000, 3), "hlt": (90, 9000)})}),
+    ("no-acceleration", {"config": "qemu-system-x86_64 -m 1G -cpu IvyBridge"}),
+    ("no-acceleration", {"config": "cores: 1\nkvm: 0\nmemory: 512\n"}),
+    ("no-acceleration", {"config": "<domain type='qemu'><name>a</name></domain>"}),
+    ("no-acceleration", {"guest_info": cpu("", "model name : QEMU TCG CPU version 2.5+\n")}),
+]
+
+
+@pytest.mark.parametrize(("finding_id", "evidence"), SICK)
+def test_finding_is_whole(doctor, finding_id, evidence):
+    answer = doctor(**evidence)
+    assert answer.ids == [finding_id]
+    finding = answer[finding_id]
+    assert all(finding[key] for key in ("title", "evidence", "estimated_gain", "advice"))
+    assert all(finding["settings"][tool] for tool in ("qemu", "libvirt", "proxmox", "nova"))
+    assert all(finding["price"][kind] for kind in ("security", "migration"))
+    assert "Gain An estimate." in answer.text
+
+
+def test_no_acceleration_comes_first(doctor):
+    answer = doctor(guest_info=NO_PCID, host_info=IMMUNE, config="qemu-system-x86_64 -accel tcg")
+    assert answer.ids == ["no-acceleration", "pti-on-immune-host", "pti-without-pcid"]
+
+
+@pytest.mark.parametrize(
+    ("hosts", "option", "conditional"),
+    [
+        ([], "-cpu MODEL,+pcid,+invpcid", True),
+        ([IMMUNE], "-cpu MODEL,+pcid,+invpcid", False),
+        ([OLD_HOST], "-cpu MODEL,+pcid", False),
+        ([IMMUNE, OLD_HOST], "-cpu MODEL,+pcid", False),
+        ([cpu("vmx")], None, False),
+    ],
+)
+def test_only_flags_that_every_host_has(doctor, hosts, option, conditional):
+    finding = doctor(guest_info=NO_PCID, host_info=hosts)["pti-without-pcid"]
+    assert (finding["settings"] or {}).get("qemu") == option
+    assert bool(finding["condition"]) == conditional
+    assert ("invpcid" in json.dumps(finding["settings"])) == ("invpcid" in (option or ""))
+
+
+def test_proxmox_settings_keep_what_the_vm_has(doctor):
+    def setting(host):
+        finding = doctor(guest_info=NO_PCID, config=PROXMOX, host_info=host)["pti-without-pcid"]
+        return finding["settings"]["proxmox"]
+
+    assert shlex.split(setting(OLD_HOST))[-1] == "x86-64-v2-AES,flags=+md-clear;-spec-ctrl;+pcid"
+    # A VM's own flags cannot hold invpcid.
+    assert "reported-model qemu64\n    flags +aes;" in setting(IMMUNE)
+    assert ";+md-clear;-spec-ctrl;+pcid;+invpcid\n" in setting(IMMUNE)
+
+
+def test_immune_host_needs_immune_targets(doctor):
+    finding = doctor(guest_info=PASSTHROUGH, host_info=IMMUNE)["pti-on-immune-host"]
+    assert finding["settings"]["qemu"] == "-cpu MODEL,+arch-capabilities,+rdctl-no"
+    assert "migrate" in finding["condition"]
+    on_amd = doctor(guest_info=PASSTHROUGH, host_info=AMD_HOST)["pti-on-immune-host"]
+    assert on_amd["settings"]["qemu"] == "-cpu host"
+
+
+@pytest.mark.parametrize(
+    ("port", "device"),
+    [("0x71", "the RTC"), ("0x608", "the ACPI PM timer"), ("0xb008", "the ACPI PM timer")],
+)
+def test_timer_is_named(doctor, port, device):
+    finding = doctor(exits=ports({f"{port}:PIN": 90_000}), config=WINDOWS)["timer-port-storm"]
+    assert finding["title"].endswith(device)
+    assert (
+        "-cpu Broadwell-noTSX,hv-time,hv-vpindex,hv-synic,hv-stimer" in finding["settings"]["qemu"]
+    )
+
+
+def test_stimer_is_not_suggested_twice(doctor):
+    answer = doctor(exits=FIXTURES / "rtc.perf", config="cpu: host\nostype: win11\n")
+    assert answer["timer-port-storm"]["settings"] is None
+    assert "stimer" not in answer.text
+
+
+def test_faults_on_a_host_that_is_a_guest(doctor):
+    for flags, nested in (("vmx", False), ("vmx hypervisor", True)):
+        answer = doctor(exits=FIXTURES / "faults.kvm_stat", host_info=cpu(flags))
+        assert ("itself a guest" in answer.text) == nested
+
+
+def test_cr_access_is_cr0(doctor):
+    answer = doctor(exits=perf({"CR_ACCESS": (700_000, 1), **IDLE}))
+    assert (answer.ids, "CR0.WP" in answer.notes) == ([], True)
+    assert "cr3" not in (answer.text + json.dumps(answer.json)).lower()
+
+
+def test_blind_spots_say_what_would_tell(doctor):
+    assert "--event=ioport" in doctor(**HEALTHY["ports without their numbers"]).notes
+    assert "--event=mmio" in doctor(exits=perf({"EPT_MISCONFIG": (800_000, 2)})).notes
+    assert "not their length" in doctor(**HEALTHY["halts of unknown length"]).notes
+    assert "--guest-info" in doctor(exits=perf(IDLE)).notes
+    assert doctor(exits=perf(IDLE)).json["samples"][0]["ports"] is None
+
+
+def test_one_stormy_vcpu_among_idle_ones_and_other_vms(doctor):
+    idle = {"exits": 4e6, "halt_exits": 1e6, "halt_wait_ns": 9e12}
+    stormy = {"exits": 9e6, "halt_exits": 3e6, "halt_wait_ns": 9e10}
+    answer = doctor(exits=domstats("calm", idle) + domstats("desk", idle, stormy), config=WINDOWS)
+    assert {finding["vm"] for finding in answer.json["findings"]} == {"desk"}
+    assert "Those of vCPU 1 lasted 30 us" in answer.text
+    assert "== calm == No findings." in answer.text
+
+
+def test_two_flag_lists(tmp_path):
+    path = tmp_path / "flags.toml"
+    named = tmp_path / "named"
+    hidden = (" md_clear", " flush_l1d", " arch_perfmon", " sse4_2")
+    text = PASSTHROUGH.read_text()
+    for flag in hidden:
+        text = text.replace(flag, "")
+    named.write_text(text)
+    result = kvmeter(
+        "doctor", "--guest-info", PASSTHROUGH, "--guest-info", named, "--experiment", path
+    )
+    assert result.returncode == 0
+    words = " ".join(result.stdout.split())
+    assert "arch_perfmon flush_l1d md_clear sse4_2" in words
+    assert "removes protection: flush-l1d (L1TF and MMIO stale data); md-clear (MDS" in words
+    factors = tomllib.loads(path.read_text())["factors"]
+    assert [factor["off"]["cpu"] for factor in factors.values()] == [
+        "-flush-l1d",
+        "-md-clear",
+        "-sse4.2",
+    ]
+
+
+def test_libvirt_accepts_the_settings(doctor, tmp_path):
+    def setting(finding_id, **evidence):
+        return doctor(**evidence)[finding_id]["settings"]["libvirt"]
+
+    hyperv, _, clock = setting("timer-port-storm", exits=FIXTURES / "rtc.perf").partition(
+        "<!-- in <clock>"
+    )
+    domain = tmp_path / "domain.xml"
+    domain.write_text(
+        f"""{setting("no-acceleration", config="qemu-system-x86_64 -accel tcg")}
+        <name>a</name><memory>65536</memory><os><type arch='x86_64'>hvm</type></os>
+        {setting("tdp-fault-storm", exits=FIXTURES / "faults.kvm_stat")}
+        <features>
+          <hyperv>{hyperv}</hyperv>
+          {setting("short-halt-storm", exits=FIXTURES / "short-halts.perf")}
+        </features>
+        <cpu><model>qemu64</model>
+          {setting("pti-without-pcid", guest_info=NO_PCID)}
+          {setting("pti-on-immune-host", guest_info=NO_PCID, host_info=IMMUNE)}
+        </cpu>
+        <clock offset='utc'>
+          <!--{clock} {setting("slow-clocksource", exits=FIXTURES / "hpet.perf")}
+        </clock></domain>"""
+    )
+    # The test driver lives inside virsh, and needs no daemon.
+    argv = ["virsh", "--connect=test:///default", "define", "--validate", domain]
+    result = subprocess.run(argv, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_standard_input_and_status():
+    result = kvmeter("doctor", "--guest-info", "-", "--format", "json", input=NO_PCID.read_text())
+    answer = json.loads(result.stdout)
+    assert (result.returncode, answer["format"]) == (1, 1)
+    assert [finding["id"] for finding in answer["findings"]] == ["pti-without-pcid"]
+
+
+def test_users_text_stays_text(doctor):
+    config = "<domain type='kvm'><cpu><model>x'; reboot #\u202e</model></cpu></domain>"
+    answer = doctor(guest_info=NO_PCID, config=config)
+    assert "reboot #" not in answer.text
+    assert answer["pti-without-pcid"]["settings"]["qemu"].startswith("-cpu MODEL,")
+
+
+def test_refusals(tmp_path):
+    assert_refused(kvmeter("doctor"), "--guest-info")
+    assert_refused(kvmeter("doctor", "--exits", tmp_path / "lost"), "lost", "No such file")
+    assert_refused(kvmeter("doctor", "--exits", "-", "--config", "-"), "only one")
+    large = tmp_path / "large"
+    with large.open("wb") as file:
+        file.truncate(1 << 32)
+    assert_refused(kvmeter("doctor", "--guest-info", large), large, "8 MiB")
+
+
+def test_silent_socket(short_path):
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(short_path / "qmp"))
+        server.listen()
+        started = time.monotonic()
+        result = kvmeter("doctor", "--qmp", short_path / "qmp", "--timeout", 0.3)
+    assert_refused(result, "--domain")
+    assert time.monotonic() - started < 30
+
+
+def test_running_vm_without_kvm(short_path):
+    path = short_path / "qmp"
+    argv = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-S", "-accel", "tcg"]
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(path))
+        server.listen()
+        argv += ["-chardev", f"socket,id=m,fd={server.fileno()},server=on,wait=off"]
+        with subprocess.Popen(
+            [*argv, "-mon", "m,mode=control"], pass_fds=[server.fileno()]
+        ) as qemu:
+            try:
+                dead = short_path / "dead"
+                result = kvmeter("doctor", "--qmp", dead, "--qmp", path, "--format", "json")
+            finally:
+                qemu.kill()
+    answer = json.loads(result.stdout)
+    assert [(f["id"], f["vm"]) for f in answer["findings"]] == [("no-acceleration", str(path))]
+    assert (result.returncode, [error["vm"] for error in answer["errors"]]) == (2, [str(dead)])
