@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Everything that one choice of sources builds. Each part is built when it is first asked for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +15,8 @@ from kvmeter.build.requirements import require
 from kvmeter.build.selftest import build_selftest
 from kvmeter.build.sources import LINUX, QEMU, Source, pristine_source
 
+GUEST_LINUX = "6.12"
+
 
 @dataclass(frozen=True)
 class Stack:
@@ -24,6 +26,8 @@ class Stack:
     qemu_source: Path | None = None
     # Names of the .config fragments beside this module.
     kernel_config: tuple[str, ...] = ("lab",)
+    # Whether the kernel has the switches of guest-tests/kernel-patches.
+    switches: bool = False
 
     def prepare(self) -> dict[str, str]:
         """Find what is missing or does not apply, before minutes of building.
@@ -53,7 +57,19 @@ class Stack:
 
     @cached_property
     def kernel(self) -> kernel.Kernel:
-        return kernel.build_kernel(self.pristine_linux, self.kernel_config, {})
+        source = self.pristine_linux
+        patched = self.guest_queue.patched_files(source.tree) if self.switches else {}
+        return kernel.build_kernel(source, self.kernel_config, patched)
+
+    @cached_property
+    def guest_queue(self) -> PatchQueue:
+        return PatchQueue(data_directory("guest-tests") / "kernel-patches", GUEST_LINUX)
+
+    @cached_property
+    def with_switches(self) -> "Stack":
+        """The same, but its kernel has the guest series, which exists for one Linux only."""
+        source = self.linux_source if self.linux == GUEST_LINUX else None
+        return replace(self, linux=GUEST_LINUX, linux_source=source, switches=True)
 
     @cached_property
     def patched_modules(self) -> Path:
@@ -79,11 +95,13 @@ class Stack:
     def linux_programs(self) -> Path:
         return build_programs("Linux guest programs", data_directory("guest-tests"), "linux")
 
-    def linux_root(self) -> Initramfs:
+    def linux_root(self, programs: tuple[str, ...] = ()) -> Initramfs:
+        """With all of our programs, or with those that are named."""
         root = Initramfs()
         root.add_busybox()
         root.add_program("init", self.linux_programs / "init")
-        root.add("bin", self.linux_programs / "bin")
+        for name in [f"bin/{program}" for program in programs] or ["bin"]:
+            root.add(name, self.linux_programs / name)
         return root
 
     @cached_property

@@ -16,6 +16,7 @@ def command(stack: Stack, output: str) -> None:
     releases = stack.prepare()
     paths = {
         "kernel": stack.kernel.image,
+        "kernel_with_switches": stack.with_switches.kernel.image,
         "kvm_stock": stack.kernel.stock_modules,
         "kvm_patched": stack.patched_modules,
         "qemu": stack.qemu_program,

@@ -11,17 +11,24 @@ from kvmeter.cli.host_options import build_options
 from kvmeter.cli.options import PATH
 from kvmeter.progress import log
 
-_queue_argument = click.argument("name", metavar="kvm|qemu", type=click.Choice(["kvm", "qemu"]))
-_directory_argument = click.argument("directory", type=PATH)
 # Our files get no entry in upstream's MAINTAINERS, which is all that this one asks.
-_CHECKPATCH = {"kvm": ("--ignore=FILE_PATH_CHANGES",), "qemu": ()}
+_KERNEL_STYLE = ("--ignore=FILE_PATH_CHANGES",)
+_CHECKPATCH = {"kvm": _KERNEL_STYLE, "qemu": (), "guest": _KERNEL_STYLE}
+_queue_argument = click.argument(
+    "name", metavar="|".join(_CHECKPATCH), type=click.Choice(list(_CHECKPATCH))
+)
+_directory_argument = click.argument("directory", type=PATH)
 
 
 def _queue(stack: Stack, name: str) -> PatchQueue:
+    if name == "guest":
+        return stack.guest_queue
     return stack.kvm_queue if name == "kvm" else stack.qemu_queue
 
 
 def _source(stack: Stack, name: str) -> Source:
+    if name == "guest":
+        return stack.with_switches.pristine_linux
     return stack.pristine_linux if name == "kvm" else stack.pristine_qemu
 
 
@@ -68,5 +75,5 @@ def check(name: str, stack: Stack) -> int:
     """Run the project's checkpatch on the series, and look for files that it does not list."""
     queue = _queue(stack, name)
     problems = patch_workflow.check(queue, _source(stack, name), _CHECKPATCH[name])
-    print("\n".join(problems) or f"{name}-patches: {len(queue.patches)} patches are clean")
+    print("\n".join(problems) or f"{queue.root.name}: {len(queue.patches)} patches are clean")
     return 1 if problems else 0
