@@ -1,9 +1,13 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 CFLAGS := -std=gnu11 -O2 -Wall -Wextra -Werror -D_GNU_SOURCE -I..
 
-all: $(patsubst %.c,bin/%,$(wildcard *.c))
+all: $(patsubst %.c,bin/%,$(wildcard *.c)) bin/workload
 
 # Static, so that they run in any Linux guest.
 bin/%: %.c $(wildcard *.h ../*.h)
 	@mkdir -p bin
 	$(CC) $(CFLAGS) -static -s -o $@ $<
+
+bin/workload: $(wildcard workloads/* ../*.h)
+	@mkdir -p bin
+	$(CC) $(CFLAGS) -Wno-missing-field-initializers -static -s -o $@ $(filter %.c,$^)

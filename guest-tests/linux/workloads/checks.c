@@ -1,9 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-or-later
-/* workload NAME COUNT: do COUNT operations of one kind, and say so. */
+/* Workloads for testing KVM and the marker, not for measuring. */
 #include <err.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/io.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -11,14 +9,7 @@
 #include <unistd.h>
 
 #include "marker.h"
-
-#define PAGE 4096
-
-static void call_getppid(long count)
-{
-	while (count--)
-		syscall(SYS_getppid);
-}
+#include "workload.h"
 
 /* Each unmapping of one page is an INVLPG and, under PTI, an INVPCID of the user's PCID. */
 static void map_and_unmap(long count)
@@ -36,6 +27,7 @@ static void map_and_unmap(long count)
 		munmap((void *)page, PAGE);
 	}
 }
+WORKLOAD(unmap, "unmap", map_and_unmap);
 
 /* Two address spaces keep different values at the same addresses, across switches and faults. */
 static void check_memory(long count)
@@ -44,12 +36,10 @@ static void check_memory(long count)
 	static volatile long memory[PAGES][WORDS];
 
 	for (long round = 1; round <= count; round++) {
-		pid_t child = fork();
+		pid_t child = must_fork();
 		long mine = child ? round : -round;
 		int status;
 
-		if (child < 0)
-			err(1, "fork");
 		for (int page = 0; page < PAGES; page++)
 			memory[page][round % WORDS] = mine;
 		map_and_unmap(PAGES);
@@ -63,6 +53,7 @@ static void check_memory(long count)
 			_exit(0);
 	}
 }
+WORKLOAD(check, "check-memory", check_memory);
 
 /* Dies of SIGSEGV, unless the process has been given I/O permission. */
 static void access_port(long count)
@@ -70,6 +61,7 @@ static void access_port(long count)
 	while (count--)
 		marker_present();
 }
+WORKLOAD(port, "port-access", access_port);
 
 /* Beginnings, ends and names in no order at all. */
 static void flood_markers(long count)
@@ -79,31 +71,4 @@ static void flood_markers(long count)
 	while (count--)
 		marker_write(rand() % 2 ? MARKER_BEGIN + rand() % 2 : rand());
 }
-
-static const struct {
-	const char *name;
-	void (*run)(long count);
-} workloads[] = {
-	{ "getppid", call_getppid },
-	{ "unmap", map_and_unmap },
-	{ "check-memory", check_memory },
-	{ "port-access", access_port },
-	{ "markers", flood_markers },
-};
-
-int main(int argc, char **argv)
-{
-	char *end = NULL;
-	long count = argc == 3 ? strtol(argv[2], &end, 10) : -1;
-
-	if (count < 0 || *end || end == argv[2])
-		errx(2, "usage: workload NAME COUNT");
-	for (size_t i = 0; i < sizeof(workloads) / sizeof(*workloads); i++) {
-		if (!strcmp(argv[1], workloads[i].name)) {
-			workloads[i].run(count);
-			printf("%s: %ld operations\n", argv[1], count);
-			return 0;
-		}
-	}
-	errx(2, "there is no workload '%s'", argv[1]);
-}
+WORKLOAD(markers, "markers", flood_markers);

@@ -1,0 +1,105 @@
+// SPDX-License-Identifier: GPL-2.0-or-later
+/* Say what this system really has, which may not be what it was asked for. */
+#include <cpuid.h>
+#include <dirent.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/utsname.h>
+
+#define SWITCHES "/sys/module/kvmeter/parameters"
+#define CPUS "/sys/devices/system/cpu"
+
+static void say(const char *prefix, const char *name, const char *value)
+{
+	printf("kvmeter-observed: %s%s=%.*s\n", prefix, name, (int)strcspn(value, "\n"), value);
+}
+
+/* The first line of a file, or the value of the first that starts with `key`. */
+static void say_file(const char *prefix, const char *name, const char *path, const char *key)
+{
+	FILE *file = fopen(path, "r");
+	char *line = NULL;
+	size_t size;
+
+	if (!file)
+		return;
+	while (getline(&line, &size, file) > 0) {
+		const char *colon = strstr(line, ": ");
+
+		if (!key || (colon && !strncmp(line, key, strlen(key)))) {
+			say(prefix, name, key ? colon + 2 : line);
+			break;
+		}
+	}
+	free(line);
+	fclose(file);
+}
+
+static void say_switches(void)
+{
+	DIR *directory = opendir(SWITCHES);
+	struct dirent *entry;
+	char path[512];
+
+	while (directory && (entry = readdir(directory))) {
+		snprintf(path, sizeof(path), SWITCHES "/%s", entry->d_name);
+		if (entry->d_name[0] != '.')
+			say_file("kvmeter.", entry->d_name, path, NULL);
+	}
+}
+
+enum { EBX = 1, ECX, EDX };
+
+/* The features that can be masked. The kernel's flags show what it uses, not what it was offered. */
+static const struct {
+	const char *name;
+	unsigned int leaf, word, bit;
+} features[] = {
+	{ "pcid", 1, ECX, 17 }, { "invpcid", 7, EBX, 10 }, { "smep", 7, EBX, 7 },
+	{ "smap", 7, EBX, 20 }, { "fsgsbase", 7, EBX, 0 }, { "umip", 7, ECX, 2 },
+	{ "pku", 7, ECX, 3 }, { "erms", 7, EBX, 9 }, { "fsrm", 7, EDX, 4 },
+	{ "md-clear", 7, EDX, 10 }, { "flush-l1d", 7, EDX, 28 }, { "spec-ctrl", 7, EDX, 26 },
+	{ "stibp", 7, EDX, 27 }, { "ssbd", 7, EDX, 31 }, { "ibpb", 0x80000008, EBX, 12 },
+	{ "ibrs", 0x80000008, EBX, 14 }, { "amd-stibp", 0x80000008, EBX, 15 },
+	{ "amd-ssbd", 0x80000008, EBX, 24 }, { "virt-ssbd", 0x80000008, EBX, 25 },
+};
+
+static void say_cpuid(void)
+{
+	char present[256] = "";
+
+	for (size_t i = 0; i < sizeof(features) / sizeof(*features); i++) {
+		unsigned int words[4] = { 0 };
+
+		__get_cpuid_count(features[i].leaf, 0, words, words + EBX, words + ECX, words + EDX);
+		if (words[features[i].word] >> features[i].bit & 1)
+			strcat(strcat(present, " "), features[i].name);
+	}
+	say("", "cpuid", present + !!*present);
+}
+
+int main(void)
+{
+	struct utsname system;
+
+	uname(&system);
+	printf("\n");
+	say("", "kernel", system.release);
+	say_file("", "command_line", "/proc/cmdline", NULL);
+	say_file("", "cpu", "/proc/cpuinfo", "model name");
+	say_file("", "microcode", "/proc/cpuinfo", "microcode");
+	say_file("", "flags", "/proc/cpuinfo", "flags");
+	say_cpuid();
+	say_switches();
+	say_file("", "meltdown", CPUS "/vulnerabilities/meltdown", NULL);
+	say_file("", "spectre_v2", CPUS "/vulnerabilities/spectre_v2", NULL);
+	say_file("", "mds", CPUS "/vulnerabilities/mds", NULL);
+	say_file("", "smt", CPUS "/smt/control", NULL);
+	say_file("", "governor", CPUS "/cpu0/cpufreq/scaling_governor", NULL);
+	say_file("", "no_turbo", CPUS "/intel_pstate/no_turbo", NULL);
+	say_file("", "boost", CPUS "/cpufreq/boost", NULL);
+	say_file("", "ept", "/sys/module/kvm_intel/parameters/ept", NULL);
+	say_file("", "npt", "/sys/module/kvm_amd/parameters/npt", NULL);
+	return 0;
+}
