@@ -1,12 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 BIN := .venv/bin
-# The queue that worktree, refresh and export act on: kvm or qemu.
+# The queue that worktree, refresh and export act on: kvm, qemu or guest.
 QUEUE ?= kvm
 
 .PHONY: run test test-all build lint bench stress worktree refresh export clean setup test-setup
 
 run: build
-	@$(BIN)/python host-tools/scripts/first_run.py
+	@$(BIN)/kvmeter run pti --quick
 
 test: test-setup build lint
 	$(BIN)/pytest -n 2 --dist loadgroup
@@ -29,6 +29,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/kvmeter patches check kvm
 	$(BIN)/kvmeter patches check qemu
+	$(BIN)/kvmeter patches check guest
 
 worktree: setup
 	@$(BIN)/kvmeter patches open $(QUEUE) work/$(QUEUE)

@@ -46,6 +46,10 @@ class Initramfs:
         for library in re.findall(r"(/\S+) \(0x", listing):
             self.add(library, Path(library))
 
+    def add_any(self, name: str, source: Path) -> None:
+        is_program = source.is_file() and os.access(source, os.X_OK)
+        (self.add_program if is_program else self.add)(name, source)
+
     def add_busybox(self) -> None:
         busybox = require("busybox")["busybox"]
         self.add_program("bin/busybox", busybox)

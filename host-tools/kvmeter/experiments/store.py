@@ -42,7 +42,7 @@ def _read(path: Path, kind: type[_T]) -> _T:
 
 
 def write_plan(directory: Path, plan: Plan) -> None:
-    (directory / BOOTS).mkdir(parents=True, exist_ok=True)
+    directory.mkdir(parents=True, exist_ok=True)
     _write(directory / PLAN, plan)
 
 

@@ -13,6 +13,7 @@ from pathlib import Path, PurePosixPath
 
 from kvmeter.errors import KvmeterError
 from kvmeter.hosts.info import HostInfo, lab_mark
+from kvmeter.hosts.kvm import KvmChoice
 
 Sink = Callable[[bytes], object]
 
@@ -91,6 +92,10 @@ class Host(ABC):
     @abstractmethod
     def publish(self, path: PurePosixPath, local: Path) -> AbstractContextManager[None]:
         """Make a Unix socket on the host reachable at `local` on this machine."""
+
+    @abstractmethod
+    def load_kvm(self, kvm: KvmChoice) -> None:
+        """Have this KVM, or raise. No guest may be running."""
 
     @abstractmethod
     def check(self) -> None:

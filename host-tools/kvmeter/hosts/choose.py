@@ -9,6 +9,7 @@ from pathlib import Path
 from kvmeter.build.stack import Stack
 from kvmeter.errors import KvmeterError
 from kvmeter.hosts.base import Host
+from kvmeter.hosts.info import HostInfo, cpu_flags, lab_info, this_machine
 from kvmeter.hosts.kvm import KvmChoice
 from kvmeter.hosts.lab import boot_lab
 from kvmeter.hosts.lab_image import standard_lab
@@ -26,6 +27,31 @@ class HostChoice:
     kvm: KvmChoice = field(default_factory=KvmChoice)
     # Whether "auto" should pass over a machine with a stock KVM, unless that is asked for.
     needs_patches: bool = True
+    # For a lab: whether its own kernel has the guest series, and more arguments for that kernel.
+    switches: bool = False
+    kernel_arguments: tuple[str, ...] = ()
+
+    @property
+    def info(self) -> HostInfo:
+        """Of a choice that names its host."""
+        return this_machine() if self.host == "native" else lab_info(self.host)
+
+    @property
+    def is_booted(self) -> bool:
+        """Whether kvmeter starts the host's kernel, and so decides its arguments."""
+        return self.host != "native"
+
+    def with_shadow_paging(self, shadow: bool) -> "HostChoice":
+        is_amd = "svm" in cpu_flags() if self.host == "native" else self.host == "amd"
+        return self.with_parameters((("npt" if is_amd else "ept", str(int(not shadow))),))
+
+    def with_parameters(self, more: tuple[tuple[str, str], ...]) -> "HostChoice":
+        parameters = tuple(dict(self.kvm.parameters + more).items())
+        return replace(self, kvm=replace(self.kvm, parameters=parameters))
+
+    def guest_obstacle(self) -> str | None:
+        """Why a host that is named cannot run a guest on such a KVM, if it cannot."""
+        return native_obstacle(self.kvm) if self.host == "native" else None
 
     def resolve(self) -> str:
         """native, intel or amd."""
@@ -52,5 +78,9 @@ def open_host(
         return
     spec = standard_lab(choice.stack, kind)
     spec = replace(spec, cpus=cpus, memory_mib=memory_mib + LAB_MIB, programs=programs)
+    spec = replace(spec, kernel_arguments=choice.kernel_arguments)
+    if choice.switches:
+        # The series changes no header that a module sees, so the same modules fit.
+        spec = replace(spec, kernel=choice.stack.with_switches.kernel.image)
     with boot_lab(spec, choice.kvm) as lab:
         yield lab

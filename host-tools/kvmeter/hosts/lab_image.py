@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """What a lab is made of, and the root file system that it boots."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -60,10 +59,6 @@ def build_agent() -> Path:
     return build_programs("lab agent", Path(__file__).with_name("agent"))
 
 
-def _is_program(path: Path) -> bool:
-    return path.is_file() and os.access(path, os.X_OK)
-
-
 def root_file_system(spec: LabSpec) -> bytes:
     root = Initramfs()
     root.add_busybox()
@@ -83,5 +78,5 @@ def root_file_system(spec: LabSpec) -> bytes:
     for program in spec.programs:
         root.add_program(f"usr/bin/{program.name}", program)
     for name, source in spec.files.items():
-        (root.add_program if _is_program(source) else root.add)(name, source)
+        root.add_any(name, source)
     return root.to_bytes()

@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from kvmeter.build.stack import Stack
 from kvmeter.cleanup import owned_file, owned_process, scratch_directory
+from kvmeter.errors import KvmeterError
 from kvmeter.hosts.base import Host, Process
 from kvmeter.hosts.info import cpu_flags, this_machine
 from kvmeter.hosts.kvm import KvmChoice, normal_value
@@ -94,6 +95,10 @@ class NativeHost(Host):
         local.symlink_to(path)
         with owned_file(local):
             yield
+
+    def load_kvm(self, kvm: KvmChoice) -> None:
+        if obstacle := native_obstacle(kvm):
+            raise KvmeterError(f"this machine cannot be the host: {obstacle}")
 
     def check(self) -> None:
         """This machine's kernel log is its administrator's, and is not read."""

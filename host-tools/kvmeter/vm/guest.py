@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Start a guest on a host, and follow it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum
 from pathlib import Path, PurePosixPath
@@ -116,7 +116,9 @@ class Guest:
         return status // 2 if status % 2 else None
 
 
-def command_line(qemu: str, spec: GuestSpec, marks: list[str], one_boot: bool) -> list[str]:
+def command_line(
+    qemu: str, spec: GuestSpec, marks: list[str], one_boot: bool, **files: str
+) -> list[str]:
     """With `one_boot`, an exit or a reset pauses the VM, which keeps its counters readable."""
     monitors = (f"unix:{name},server=on,wait=off" for name in (_USER_MONITOR, _OWN_MONITOR))
     return [
@@ -125,7 +127,7 @@ def command_line(qemu: str, spec: GuestSpec, marks: list[str], one_boot: bool) -
         *(word for monitor in monitors for word in ("-qmp", monitor)),
         *(("-no-reboot", "-no-shutdown") if one_boot else ()),
         *marks,
-        *spec.options(),
+        *spec.options(**files),
     ]
 
 
@@ -138,13 +140,19 @@ def start_guest(
     paused: bool = False,
     serial: Sink | None = None,
     qemu: str | None = None,
+    place: Callable[[Path], PurePosixPath] | None = None,
 ) -> Iterator[Guest]:
+    """`place` brings a file to the host, for a caller that keeps it there for the next guest."""
     spec.check()
     with ExitStack() as stack:
         directory = stack.enter_context(host.workspace())
+        files = {}
         for name, path in spec.files.items():
-            host.put(path, directory / name)
-        argv = command_line(qemu or host.qemu, spec, host.guest_marks, one_boot)
+            if place:
+                files[name] = str(place(path))
+            else:
+                host.put(path, directory / name)
+        argv = command_line(qemu or host.qemu, spec, host.guest_marks, one_boot, **files)
         process = stack.enter_context(host.start(argv, directory))
         guest = Guest(host, directory, process, Console(serial))
         guest._attach(stack)

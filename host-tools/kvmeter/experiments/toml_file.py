@@ -1,0 +1,146 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A TOML file that people write, whose mistakes are named with their line."""
+
+import codecs
+import re
+import tomllib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from kvmeter.errors import KvmeterError, unknown_name
+
+MAX_BYTES = 64 * 1024
+_T = TypeVar("_T")
+_KINDS = {
+    str: "text in quotes",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list in [ ]",
+    dict: "a table",
+}
+
+
+class _PlacedError(KvmeterError):
+    pass
+
+
+@dataclass(frozen=True)
+class Node:
+    """A value of the file, which knows where it stands."""
+
+    path: Path
+    text: str
+    keys: tuple[str | int, ...]
+    value: Any
+
+    def _line(self) -> int | None:
+        """tomllib keeps no positions: find the first line after which the key exists."""
+        lines = self.text.split("\n")
+        named = next((key for key in reversed(self.keys) if isinstance(key, str)), None)
+        for number, line in enumerate(lines):
+            if named is not None and named in line and not line.lstrip().startswith("#"):
+                for end in range(number + 1, len(lines) + 1):
+                    with suppress(tomllib.TOMLDecodeError):
+                        if _has(tomllib.loads("\n".join(lines[:end])), self.keys):
+                            return number + 1
+                        break
+        return None
+
+    def error(self, cause: object) -> KvmeterError:
+        line = self._line()
+        name = ".".join(key for key in self.keys if isinstance(key, str))
+        place = f"{self.path}, line {line}" if line else str(self.path)
+        return _PlacedError(f"{place}: {name}: {cause}" if name else f"{place}: {cause}")
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except _PlacedError:
+            raise
+        except KvmeterError as error:
+            raise self.error(error) from error
+
+    def _child(self, key: str | int, value: Any) -> "Node":
+        return Node(self.path, self.text, (*self.keys, key), value)
+
+    def as_(self, kind: type[_T]) -> _T:
+        value = float(self.value) if kind is float and type(self.value) is int else self.value
+        if isinstance(value, str) and "\0" in value:
+            raise self.error("text cannot hold a NUL")
+        # To isinstance, true is a number.
+        if not isinstance(value, kind) or type(value) is not kind:
+            raise self.error(f"expected {_KINDS[kind]}, not {str(self.value)[:40]!r}")
+        return value
+
+    def get(self, key: str, default: object) -> "Node":
+        return self._child(key, self.as_(dict).get(key, default))
+
+    def required(self, key: str) -> "Node":
+        if key not in self.as_(dict):
+            raise self.error(f"{key} is missing")
+        return self.get(key, None)
+
+    def entries(self) -> dict[str, "Node"]:
+        return {key: self._child(key, value) for key, value in self.as_(dict).items()}
+
+    def items(self) -> list["Node"]:
+        """A lone value counts as a list of one."""
+        if not isinstance(self.value, list):
+            return [self]
+        return [self._child(index, value) for index, value in enumerate(self.value)]
+
+    def allow(self, keys: Iterable[str]) -> None:
+        known = list(keys)
+        for key, node in self.entries().items():
+            if key not in known:
+                raise node.error(unknown_name("key", key, known))
+
+
+def _has(tree: Any, keys: tuple[str | int, ...]) -> bool:
+    try:
+        for key in keys:
+            tree = tree[key]
+    except (LookupError, TypeError):
+        return False
+    return True
+
+
+def _decode(path: Path, content: bytes) -> str:
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content[: error.start].count(b"\n") + 1
+        raise KvmeterError(f"{path}, line {line}: this is not UTF-8: save it as UTF-8") from None
+    return re.sub(r"\r*\n|\r", "\n", text).rstrip("\x1a")
+
+
+def parse_toml(path: Path, content: bytes) -> Node:
+    text = _decode(path, content)
+    try:
+        return Node(path, text, (), tomllib.loads(text))
+    except (ValueError, RecursionError) as error:
+        match = re.fullmatch(r"(.*) \(at line (\d+), column \d+\)", str(error), re.S)
+        if not match:
+            raise KvmeterError(f"{path} is not TOML: {error}") from None
+        line = text.split("\n")[int(match[2]) - 1].strip()[:60]
+        hint = "; text needs plain double quotes" if match[1] == "Invalid value" else ""
+        raise KvmeterError(f"{path}, line {match[2]}: {match[1]} in {line!r}{hint}") from None
+
+
+def read_toml(path: Path) -> Node:
+    if path.exists() and not path.is_file():
+        raise KvmeterError(f"{path} is not a regular file")
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise KvmeterError(f"cannot read {path}: {error.strerror}") from error
+    if len(content) > MAX_BYTES:
+        raise KvmeterError(f"{path} is larger than {MAX_BYTES // 1024} KiB: is it an experiment?")
+    return parse_toml(path, content)

@@ -1,0 +1,71 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The workloads of guest-tests/linux/workloads, and how much of each makes a batch."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    # Its name to the `workload` program.
+    kind: str
+    # Operations in a batch. An emulated batch is short, so that most see no timer interrupt.
+    emulated_batch: int
+    hardware_batch: int
+    arguments: tuple[tuple[str, str], ...] = ()
+    # How many operations one run of a user's command stands for.
+    operations_per_run: int = 1
+    files: tuple[Path, ...] = ()
+
+    @property
+    def needs_stamps(self) -> bool:
+        return self.kind.endswith("-crossing")
+
+    @property
+    def starts_processes(self) -> bool:
+        return self.kind in ("spawn", "execl", "shell", "command")
+
+    @property
+    def needs_guest(self) -> bool:
+        return self.kind == "port-exit"
+
+    def variant(self, name: str, **arguments: str) -> "Workload":
+        return replace(self, name=name, arguments=tuple((dict(self.arguments) | arguments).items()))
+
+
+# The batch in a lab and on hardware, and the arguments that each kind takes.
+_KINDS: dict[str, tuple[int, int, tuple[str, ...]]] = {
+    "getppid": (200, 100_000, ()),
+    "syscall-mix": (40, 20_000, ()),
+    "pipe": (20, 20_000, ()),
+    "context-switch": (10, 5000, ()),
+    "ping-pong": (10, 5000, ()),
+    "spawn": (10, 100, ()),
+    "execl": (10, 50, ()),
+    "file-copy": (20, 20_000, ("block", "size")),
+    "shell": (1, 10, ("jobs",)),
+    "compute": (10, 20_000, ()),
+    "poll1": (100, 100_000, ()),
+    "poll2": (10, 5000, ()),
+    "page-fault": (20, 20_000, ()),
+    "unmap": (10, 10_000, ()),
+    "working-set": (20, 10_000, ("size", "reads", "huge")),
+    "syscall-crossing": (200, 50_000, ()),
+    "fault-crossing": (20, 20_000, ()),
+    "port-exit": (10, 5000, ()),
+}
+ARGUMENTS = {kind: arguments for kind, (_, _, arguments) in _KINDS.items()}
+BUILT_IN = {kind: Workload(kind, kind, lab, metal) for kind, (lab, metal, _) in _KINDS.items()}
+BUILT_IN |= {
+    variant.name: variant
+    for variant in (
+        BUILT_IN["file-copy"].variant("file-copy-256", block="256", size="500k"),
+        BUILT_IN["file-copy"].variant("file-copy-4096", block="4096", size="8000k"),
+        BUILT_IN["shell"].variant("shell-8", jobs="8"),
+    )
+}
+
+
+def command_workload(name: str, command: str, operations: int, files: tuple[Path, ...]) -> Workload:
+    return Workload(name, "command", 1, 1, (("run", command),), operations, files)
