@@ -31,7 +31,9 @@ def origin(summary: Summary) -> str:
         sources.append(PATH_LENGTH)
     elif timer and summary.unit:
         rate = f" at {summary.tsc_hz / 1e9:.2f} GHz" if summary.tsc_hz else ""
-        sources.append(f"Timed {place(timer)}, in {summary.unit}{rate}.")
+        names = (boot.observed.get("cpu") for boot in summary.result.boots if boot.unit)
+        cpu = next((f" ({name})" for name in names if name), "")
+        sources.append(f"Timed {place(timer)}{cpu}, in {summary.unit}{rate}.")
     elif counter:
         sources.append("Nothing was timed.")
     return " ".join(sources)

@@ -10,16 +10,14 @@ from statistics import fmean
 from kvmeter.analysis.statistics import ALPHA, Interval, holm, unpaired_difference
 from kvmeter.errors import KvmeterError
 from kvmeter.experiments import caveats, metrics
-from kvmeter.experiments.metrics import Cell, Series, find_cell
+from kvmeter.experiments.metrics import Cell, find_cell, interrupt_noise
 from kvmeter.experiments.phrases import listing, place, settings
-from kvmeter.experiments.results import Result, Sample
+from kvmeter.experiments.results import Result
 from kvmeter.experiments.summary import Summary, summarize
 
 DEFAULT_THRESHOLD = 0.02
 # A count must also grow by this much an operation, or any growth from 0 would be too much.
 COUNT_FLOOR = 0.01
-# The most that one interrupt brings: its own exit, an EOI, a new deadline, and CR3 writes.
-EVENTS_PER_INTERRUPT = 8
 # Calibration moves a TSC's rate by far less.
 _SAME_CLOCK = 0.01
 _SIDES = ("the baseline", "the candidate")
@@ -87,21 +85,6 @@ class Comparison:
         return sum(check.outcome is outcome for each in self.experiments for check in each.checks)
 
 
-def _interrupts(sample: Sample) -> int:
-    def count(name: str) -> int:
-        return sample.counters.get(name) or 0
-
-    exits = count("exit_external_interrupt") + count("exit_preemption_timer")
-    return max(exits, count("irq_exits"), count("irq_injections"))
-
-
-def _interrupt_noise(before: Series, after: Series) -> float:
-    """What the interrupts that only one side had can explain, with one more at a run's edge."""
-    rates = [fmean(_interrupts(s) / s.operations for s in side.samples) for side in (before, after)]
-    edge = 1 / min(sample.operations for side in (before, after) for sample in side.samples)
-    return EVENTS_PER_INTERRUPT * (abs(rates[1] - rates[0]) + edge)
-
-
 def _least_batch_agrees(old: Cell, new: Cell, growth: float, threshold: float) -> bool:
     """An interrupt can tip a lone median, but can only lengthen a batch: the least has fewest."""
     before, after = (cell.value(metrics.MIN_TICKS) or 0 for cell in (old, new))
@@ -113,7 +96,7 @@ def _check(old: Cell, new: Cell, metric: str, threshold: float) -> Check:
     baseline = fmean(before.values)
     allowance = threshold * abs(baseline)
     if metric in metrics.BURDENS:
-        allowance = max(allowance, COUNT_FLOOR) + _interrupt_noise(before, after)
+        allowance = max(allowance, COUNT_FLOOR) + interrupt_noise(before, after)
     if _repeated(old, new, metric):
         difference, p_value = unpaired_difference(before.values, after.values)
         return Check(new, metric, baseline, difference, allowance, p_value)

@@ -1,29 +1,44 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """A summary's results in sentences. From a lab they lead with counts, and never speak of speed."""
 
+import math
 from collections.abc import Sequence
 
 from kvmeter.analysis.statistics import Effect, Verdict
 from kvmeter.experiments import metrics
 from kvmeter.experiments.metrics import COUNT_TITLES, ESTIMATE, TICKS, Cell
-from kvmeter.experiments.phrases import listing, number, percent, plus_minus, settings, signed
+from kvmeter.experiments.phrases import (
+    listing,
+    number,
+    percent,
+    plus_minus,
+    settings,
+    signed,
+    whole,
+)
 from kvmeter.experiments.results import Factor, Levels, Published
 from kvmeter.experiments.summary import NOTABLE, Change, Slope, Summary
 
-_NOT_A_COST = "only hardware can tell what that costs"
+_NOT_A_COST = "only hardware can measure the cost"
 
 
 def _at(held: Levels) -> str:
     return f" (at {settings(held)})" if held else ""
 
 
-def _distinct(counts: list[str]) -> list[str]:
-    """Flushing writes are news only if the number of all writes stays."""
-    return [m for m in counts if m != metrics.FLUSH or metrics.CR3_WRITES not in counts]
+def _distinct(differences: dict[str, float]) -> list[str]:
+    """If every added CR3 write flushes, the flushing ones say it all."""
+    writes, flushing = (differences.get(m) for m in (metrics.CR3_WRITES, metrics.FLUSH))
+    repeated = writes and flushing and math.isclose(writes, flushing, rel_tol=NOTABLE)
+    return [metric for metric in differences if not (repeated and metric == metrics.CR3_WRITES)]
 
 
 def _moved(change: Change) -> list[str]:
-    return _distinct([metric for metric in metrics.BURDENS if change.moves(metric)])
+    return _distinct({m: change.difference(m) or 0 for m in metrics.BURDENS if change.moves(m)})
+
+
+def _verb(summary: Summary) -> str:
+    return "has a path of" if summary.path_length else "takes"
 
 
 def _size(summary: Summary, effect: Effect) -> str:
@@ -42,7 +57,7 @@ def _size(summary: Summary, effect: Effect) -> str:
 
 
 def _ticks_clause(summary: Summary, effect: Effect) -> str:
-    verb = "runs" if summary.path_length else "takes"
+    verb = _verb(summary)
     before, after, size = number(effect.before), number(effect.after), _size(summary, effect)
     if effect.verdict is Verdict.INCONCLUSIVE:
         return f"shows no clear change from {before} {summary.unit}{size}"
@@ -72,24 +87,27 @@ def _crossings_sentence(change: Change) -> str:
     )
 
 
-def _estimated(nanoseconds: float | None) -> str:
-    return f" (an estimated {nanoseconds:+,.0f} ns)" if nanoseconds else ""
+def _list_counts(counts: dict[str, str], estimate: float | None) -> str:
+    """The estimate is of the CR3 writes alone, so it stands beside them."""
+    writes = [metric for metric in counts if metric in (metrics.CR3_WRITES, metrics.FLUSH)]
+    if estimate and writes:
+        counts = counts | {
+            writes[-1]: f"{counts[writes[-1]]} (an estimated {whole(estimate, True)} ns)"
+        }
+    return listing(list(counts.values()))
 
 
 def _counts_clause(change: Change) -> str | None:
-    moved = _moved(change)
-    counts = [
-        f"{number(change.after.value(metric))} {COUNT_TITLES[metric]} "
+    counts = {
+        metric: f"{number(change.after.value(metric))} {COUNT_TITLES[metric]} "
         f"instead of {number(change.before.value(metric))}"
-        for metric in moved
-    ]
+        for metric in _moved(change)
+    }
     exits = change.after.value(metrics.EXITS)
     # A host makes no exits to compare with, and the guest's are what explains the difference.
     if exits is not None and change.before.value(metrics.EXITS) is None:
-        counts.append(f"{number(exits)} exits")
-    writes_moved = {metrics.CR3_WRITES, metrics.FLUSH} & set(moved)
-    estimate = _estimated(change.difference(ESTIMATE)) if writes_moved else ""
-    return f"makes {listing(counts)}{estimate}" if counts else None
+        counts[metrics.EXITS] = f"{number(exits)} exits"
+    return f"makes {_list_counts(counts, change.difference(ESTIMATE))}" if counts else None
 
 
 def _in_order(summary: Summary, factor: Factor, counts: str | None, ticks: str | None) -> str:
@@ -129,10 +147,11 @@ def _shape_sentence(summary: Summary, slope: Slope) -> str:
 
 
 def describe_slope(summary: Summary, slope: Slope) -> str:
-    moved = _distinct([m for m in metrics.BURDENS if abs(slope.per_step(m) or 0) >= NOTABLE])
-    counts = listing([f"{signed(slope.per_step(m))} {COUNT_TITLES[m]}" for m in moved])
-    if counts:
-        counts += _estimated(slope.per_step(ESTIMATE))
+    steps = {m: step for m in metrics.BURDENS if abs(step := slope.per_step(m) or 0) >= NOTABLE}
+    moved = {
+        metric: f"{signed(steps[metric])} {COUNT_TITLES[metric]}" for metric in _distinct(steps)
+    }
+    counts = _list_counts(moved, slope.per_step(ESTIMATE))
     ticks = None
     if effect := slope.effect:
         remarks = [] if effect.verdict in (None, Verdict.DIFFERENT) else [str(effect.verdict)]
@@ -155,7 +174,7 @@ def describe_cell(summary: Summary, cell: Cell) -> str:
     ]
     if ticks := cell.interval(TICKS):
         time = cell.value(metrics.NANOSECONDS)
-        verb = "runs" if summary.path_length else "takes"
+        verb = _verb(summary)
         in_time = "" if time is None else f" ({number(time)} ns)"
         clauses.append(f"{verb} {plus_minus(ticks)} {summary.unit}{in_time}")
     found = listing(clauses) or "has no figure"
@@ -178,22 +197,28 @@ def _most_telling(summary: Summary, changes: Sequence[Change]) -> Change:
     return min(telling, key=lambda change: (order(change.workload), not _moved(change)))
 
 
-def findings(summary: Summary) -> list[str]:
-    """One for each factor. The first is about the first factor and workload that have figures."""
-    found: list[str] = []
-    order = summary.design.workloads.index
+def leading_changes(summary: Summary) -> dict[Factor, Change]:
+    """What each factor's finding is about. The first is of the earliest workload, come what may."""
+    leading: dict[Factor, Change] = {}
     for factor in summary.design.factors:
-        changes = [change for change in summary.changes if change.factor == factor]
-        if slopes := [slope for slope in summary.slopes if slope.factor == factor]:
-            found.append(describe_slope(summary, min(slopes, key=lambda s: order(s.workload))))
-        elif changes:
-            first = min(changes, key=lambda change: order(change.workload))
-            found.append(
-                describe_change(summary, _most_telling(summary, changes) if found else first)
-            )
+        if changes := [change for change in summary.changes if change.factor == factor]:
+            first = min(changes, key=lambda change: summary.design.workloads.index(change.workload))
+            leading[factor] = _most_telling(summary, changes) if leading else first
+    return leading
+
+
+def findings(summary: Summary) -> list[str]:
+    """One for each factor that has figures."""
     if not summary.cells:
         return ["Nothing has been measured."]
-    alone = " No two configurations that ran differ in just one factor, so there is no effect."
+    found, leading = [], leading_changes(summary)
+    for factor in summary.design.factors:
+        if slopes := [slope for slope in summary.slopes if slope.factor == factor]:
+            first = min(slopes, key=lambda slope: summary.design.workloads.index(slope.workload))
+            found.append(describe_slope(summary, first))
+        elif factor in leading:
+            found.append(describe_change(summary, leading[factor]))
+    alone = " No two configurations that ran differ in just one factor, so nothing is compared."
     return found or [describe_cell(summary, summary.cells[0]) + alone]
 
 

@@ -45,6 +45,13 @@ _PAGING_COUNTERS = {
     INVLPG: ("invlpg_insns",),
 }
 _COUNT_UNIT = "events"
+# The host's interrupts and the guest's, each as the patched and the stock KVM count them.
+_INTERRUPTS = (
+    ("exit_external_interrupt", "irq_exits"),
+    ("exit_preemption_timer", "irq_injections"),
+)
+# The most that one brings: its own exit, a window, an EOI, a new deadline, and CR3 writes.
+_EVENTS_PER_INTERRUPT = 8
 
 
 @dataclass(frozen=True)
@@ -175,6 +182,20 @@ def cells_of(
         for metric in unseen:
             del cell.series[metric]
     return cells
+
+
+def interrupt_noise(before: Series, after: Series) -> float:
+    """How far apart two counts may be for their interrupts alone, with one more at an edge."""
+
+    def rate(series: Series, counters: Sequence[str]) -> float:
+        return fmean(
+            max(sample.counters.get(name) or 0 for name in counters) / sample.operations
+            for sample in series.samples
+        )
+
+    unshared = sum(abs(rate(after, kind) - rate(before, kind)) for kind in _INTERRUPTS)
+    edge = 1 / min(sample.operations for sample in (*before.samples, *after.samples))
+    return _EVENTS_PER_INTERRUPT * (unshared + edge)
 
 
 def find_cell(cells: Sequence[Cell], levels: Levels, workload: str) -> Cell | None:

@@ -22,6 +22,11 @@ def number(value: float | None, sign: bool = False) -> str:
     return _fixed(value, 2 if size < 10 else 1 if size < 1000 else 0, sign)
 
 
+def whole(value: float | None, sign: bool = False) -> str:
+    """For an estimate, which has no decimals worth showing."""
+    return ABSENT if value is None else _fixed(value, 0, sign)
+
+
 def signed(value: float | None) -> str:
     return number(value, sign=True)
 

@@ -46,8 +46,13 @@ class Change:
         return None if before is None or after is None else after - before
 
     def moves(self, metric: str) -> bool:
+        difference = self.difference(metric)
+        if difference is None:
+            return False
         least = NOTABLE * max(1, self.before.value(metric) or 0)
-        return abs(self.difference(metric) or 0) >= least
+        if metric == metrics.EXITS:
+            least += metrics.interrupt_noise(self.before.series[metric], self.after.series[metric])
+        return abs(difference) >= least
 
 
 @dataclass(frozen=True)

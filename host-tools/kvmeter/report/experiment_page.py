@@ -42,7 +42,7 @@ def _section(summary: Summary) -> dict[str, object]:
         "limits": caveats.limits(summary),
         "findings": findings(summary),
         "method": caveats.method(summary),
-        "changes": tables.changes_table(summary),
+        "changes": tables.changes_table(summary, summary.changes),
         "effect_plots": plots.effect_plots(summary),
         "counts": tables.cells_table(summary, summary.cells, tables.COUNTS),
         "count_plots": plots.count_plots(summary),

@@ -111,7 +111,8 @@ def _effects_plot(summary: Summary, changes: Sequence[Change]) -> Plot | None:
     ]
     if not rows:
         return None
-    axes = _rows([title for title, _, _ in rows], f"change in {summary.unit}")
+    measure = "path length, not cost" if summary.path_length else summary.unit
+    axes = _rows([title for title, _, _ in rows], f"change in {measure}")
     margin = summary.design.margin
     axes.axvspan(1 - margin, 1 + margin, color=_GREEN, alpha=0.12, linewidth=0)
     axes.axvline(1, color=_GREY, linewidth=0.8)
@@ -124,7 +125,7 @@ def _effects_plot(summary: Summary, changes: Sequence[Change]) -> Plot | None:
     low, high = min(ends), max(ends)
     if low > 0 and high / low > _LOG_FROM:
         axes.set_xscale("log")
-        axes.set_xlabel(f"ratio of {summary.unit} (log scale)")
+        axes.set_xlabel(f"ratio of {measure} (log scale)")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if high / low < 300 else (1,)))
         axes.xaxis.set_minor_locator(NullLocator())
         axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}x"))

@@ -17,6 +17,7 @@ from kvmeter.experiments.phrases import (
     settings,
     signed,
     times,
+    whole,
     with_range,
 )
 from kvmeter.experiments.summary import Change, Summary
@@ -26,13 +27,14 @@ _SHORT_TITLES = COUNT_TITLES | {
     metrics.FLUSH: "flushing",
     ESTIMATE: "estimated ns",
     metrics.MEAN_TICKS: "mean",
+    metrics.MIN_TICKS: "least",
     metrics.NANOSECONDS: "ns",
     metrics.ENTRY: "entry",
     metrics.EXIT: "exit",
     metrics.EMPTY: "empty window",
 }
 COUNTS = (*COUNT_TITLES, ESTIMATE)
-TIMES = (TICKS, metrics.MEAN_TICKS, metrics.NANOSECONDS, *metrics.ONE_WAY)
+TIMES = (TICKS, metrics.MEAN_TICKS, metrics.MIN_TICKS, metrics.NANOSECONDS, *metrics.ONE_WAY)
 _Row = TypeVar("_Row")
 
 
@@ -90,11 +92,15 @@ def _verdict(summary: Summary, change: Change, metric: str) -> str:
     return effect.verdict + " (!)" * doubted
 
 
-def changes_table(summary: Summary) -> Table | None:
+def _count(metric: str, value: float | None, sign: bool = False) -> str:
+    return (whole if metric == ESTIMATE else number)(value, sign)
+
+
+def changes_table(summary: Summary, changes: Sequence[Change]) -> Table | None:
     """What each factor adds to an operation. Only the counts that move have a column."""
-    rows = [(c, metric) for c in summary.changes for metric in c.effects or (TICKS,)]
-    moved = [m for m in metrics.BURDENS if any(change.moves(m) for change in summary.changes)]
-    timed = any(change.effects for change in summary.changes)
+    rows = [(c, metric) for c in changes for metric in c.effects or (TICKS,)]
+    moved = [m for m in metrics.BURDENS if any(change.moves(m) for change in changes)]
+    timed = any(change.effects for change in changes)
     if not rows or not (moved or timed):
         return None
     if summary.costs and moved:
@@ -103,7 +109,7 @@ def changes_table(summary: Summary) -> Table | None:
         Column(
             _SHORT_TITLES[count],
             [
-                signed(change.difference(count)) if metric == TICKS else ""
+                _count(count, change.difference(count), sign=True) if metric == TICKS else ""
                 for change, metric in rows
             ],
             expendable={ESTIMATE: 1, metrics.INVPCID: 3, metrics.INVLPG: 3}.get(count, 2),
@@ -131,14 +137,19 @@ def _expendable(metric: str, cells: Sequence[Cell]) -> int:
         return 0
     if all(round(cell.value(metric) or 0, 2) == 0 for cell in cells):
         return 4
-    return {metrics.CR3_WRITES: 1, metrics.FLUSH: 1, metrics.MEAN_TICKS: 2}.get(metric, 3)
+    return {
+        metrics.CR3_WRITES: 1,
+        metrics.FLUSH: 1,
+        metrics.MEAN_TICKS: 2,
+        metrics.MIN_TICKS: 4,
+    }.get(metric, 3)
 
 
 def cells_table(summary: Summary, cells: Sequence[Cell], shown: Sequence[str]) -> Table | None:
     def figure(cell: Cell, metric: str) -> str:
         if metric in metrics.JUDGED:
             return plus_minus(cell.interval(metric))
-        return number(cell.value(metric))
+        return _count(metric, cell.value(metric))
 
     figures = [
         Column(

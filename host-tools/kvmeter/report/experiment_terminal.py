@@ -4,8 +4,8 @@
 import textwrap
 
 from kvmeter.experiments import caveats, metrics
-from kvmeter.experiments.findings import findings
-from kvmeter.experiments.summary import Summary
+from kvmeter.experiments.findings import findings, leading_changes
+from kvmeter.experiments.summary import NOTABLE, Summary
 from kvmeter.report.experiment_tables import (
     COUNTS,
     TIMES,
@@ -18,6 +18,7 @@ from kvmeter.report.terminal import print_text, printable
 
 WIDTH = 100
 _GAP = "  "
+_MOST_ROWS = 20
 
 
 def print_wrapped(text: str, opening: str = "") -> None:
@@ -54,13 +55,26 @@ def print_fitted(table: Table) -> None:
         print_text(line(list(row)).rstrip())
 
 
+def _print_changes(summary: Summary) -> None:
+    """Of a large experiment, only the settings that the findings are about."""
+    changes = summary.changes
+    if sum(len(change.effects) or 1 for change in changes) > _MOST_ROWS:
+        leading = leading_changes(summary)
+        changes = [change for change in changes if change.held == leading[change.factor].held]
+    if table := changes_table(summary, changes):
+        print_text("\nChange in one operation:")
+        print_fitted(table)
+        if len(changes) < len(summary.changes):
+            print_text("The page, CSV and JSON also have each factor at the others' other levels.")
+
+
 def _print_figures(summary: Summary) -> None:
     cells = summary.cells
     if summary.changes:
         first = cells[0].workload
         cells = [c for c in cells if c.workload == first or c.by_block(metrics.ENTRY)]
-    # Counts that are 0 throughout would only push the others out.
-    counts = [m for m in COUNTS if any(round(cell.value(m) or 0, 2) for cell in cells)]
+    # Counts that are about 0 throughout would only push the others out.
+    counts = [m for m in COUNTS if any((cell.value(m) or 0) >= NOTABLE for cell in cells)]
     counts = counts or [metrics.CR3_WRITES, metrics.EXITS]
     if table := cells_table(summary, cells, (*counts, *TIMES)):
         workloads = {cell.workload for cell in cells}
@@ -79,9 +93,7 @@ def print_summary(summary: Summary) -> None:
         print_wrapped(failure, "(!) CONTROL FAILED. ")
     for finding in findings(summary):
         print_wrapped(finding, "* ")
-    if table := changes_table(summary):
-        print_text("\nChange in one operation:")
-        print_fitted(table)
+    _print_changes(summary)
     notes = [caveats.method(summary), caveats.passed_controls(summary)]
     if summary.costs:
         notes.append(f"{caveats.cost_basis(summary.costs)} They leave out TLB refills.")

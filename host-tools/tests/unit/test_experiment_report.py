@@ -22,6 +22,7 @@ from synthetic import (
     INTEL,
     PTI,
     cost,
+    counters,
     make_result,
     save,
     with_samples,
@@ -148,6 +149,23 @@ def test_the_summary_is_narrow_and_ends_with_the_first_workload(report):
         ["off", "on", "on", "0.00"],
         ["on", "on", "on", "2.00"],
     ]
+
+
+def test_a_large_summary_keeps_to_the_settings_of_its_findings(report):
+    design = replace(PTI, workloads=tuple("abcde"))
+    headings = re.findall(r"^\w+: \w+ → .*", report("table", make_result(design, blocks=1)), re.M)
+    assert headings == [
+        "pti: off → on, at pcid=on, invpcid=on",
+        "pcid: on → off, at pti=on, invpcid=on",
+        "invpcid: on → off, at pti=on, pcid=on",
+    ]
+
+
+def test_exits_that_interrupts_explain_are_no_finding(report):
+    def ticking(levels, trapped):
+        return counters(levels, trapped, interrupts=900 * (levels["side"] == "guest"))
+
+    assert "exits" not in report("json", make_result(SIDES, counters=ticking))["findings"][0]
 
 
 def test_a_lab_leads_with_counts_and_its_instructions_feed_no_estimate(report):
