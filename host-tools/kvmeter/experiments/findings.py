@@ -167,17 +167,18 @@ def describe_slope(summary: Summary, slope: Slope) -> str:
 
 
 def describe_cell(summary: Summary, cell: Cell) -> str:
-    clauses = [
-        f"makes {number(value)} {COUNT_TITLES[metric]}"
+    counts = [
+        f"{number(value)} {COUNT_TITLES[metric]}"
         for metric in (metrics.CR3_WRITES, metrics.EXITS)
         if (value := cell.value(metric)) is not None
     ]
+    clauses = [f"makes {listing(counts)}"] if counts else []
     if ticks := cell.interval(TICKS):
         time = cell.value(metrics.NANOSECONDS)
         verb = _verb(summary)
         in_time = "" if time is None else f" ({number(time)} ns)"
         clauses.append(f"{verb} {plus_minus(ticks)} {summary.unit}{in_time}")
-    found = listing(clauses) or "has no figure"
+    found = ", and ".join(clauses) or "has no figure"
     return f"One operation of {cell.workload}{_at(cell.levels)} {found}."
 
 

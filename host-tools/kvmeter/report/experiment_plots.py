@@ -17,9 +17,9 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from kvmeter.analysis.statistics import Interval, Verdict
 from kvmeter.experiments import metrics
 from kvmeter.experiments.metrics import TICKS, Cell
-from kvmeter.experiments.phrases import number, percent, settings
+from kvmeter.experiments.phrases import percent, settings
 from kvmeter.experiments.summary import NOTABLE, Change, Slope, Summary
-from kvmeter.report.experiment_tables import contrast_title, row_title
+from kvmeter.report.experiment_tables import contrast_title, figure_text, row_title
 from kvmeter.report.terminal import printable
 
 _BLUE, _ORANGE, _GREEN, _GREY, _INK = "#2563a8", "#d9730d", "#2b7a4b", "#7b8491", "#1c2430"
@@ -166,8 +166,8 @@ def _bars(cells: Sequence[Cell], parts: dict[str, str], x_label: str) -> Axes:
         axes.barh(range(len(cells)), values, 0.55, left=totals, color=colour, label=name)
         totals = [total + value for total, value in zip(totals, values, strict=True)]
     for row, (cell, total) in enumerate(zip(cells, totals, strict=True)):
-        interval = cell.interval(next(iter(parts)))
-        _label_row(axes, row, number(total if interval else None))
+        interval = cell.interval(first := next(iter(parts)))
+        _label_row(axes, row, figure_text(first, total if interval else None))
         if interval and len(parts) == 1:
             axes.plot(_ends(interval), (row, row), color=_INK, linewidth=1.5)
     if len(parts) > 1:

@@ -92,7 +92,7 @@ def _verdict(summary: Summary, change: Change, metric: str) -> str:
     return effect.verdict + " (!)" * doubted
 
 
-def _count(metric: str, value: float | None, sign: bool = False) -> str:
+def figure_text(metric: str, value: float | None, sign: bool = False) -> str:
     return (whole if metric == ESTIMATE else number)(value, sign)
 
 
@@ -109,7 +109,7 @@ def changes_table(summary: Summary, changes: Sequence[Change]) -> Table | None:
         Column(
             _SHORT_TITLES[count],
             [
-                _count(count, change.difference(count), sign=True) if metric == TICKS else ""
+                figure_text(count, change.difference(count), sign=True) if metric == TICKS else ""
                 for change, metric in rows
             ],
             expendable={ESTIMATE: 1, metrics.INVPCID: 3, metrics.INVLPG: 3}.get(count, 2),
@@ -149,7 +149,7 @@ def cells_table(summary: Summary, cells: Sequence[Cell], shown: Sequence[str]) -
     def figure(cell: Cell, metric: str) -> str:
         if metric in metrics.JUDGED:
             return plus_minus(cell.interval(metric))
-        return _count(metric, cell.value(metric))
+        return figure_text(metric, cell.value(metric))
 
     figures = [
         Column(
