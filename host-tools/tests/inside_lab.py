@@ -20,6 +20,7 @@ from support import PATIENCE
 STOCK_QEMU = "/usr/bin/qemu-system-x86_64"
 # Options that let it find firmware in a lab.
 STOCK_QEMU_OPTIONS = ("-L", "/usr/local/share/qemu")
+KVMETER_MAIN = "from kvmeter.cli.main import main; main()"
 _PYTHON = Path(sys.executable).resolve()
 _PACKAGES = ("kvmeter", "click", "qemu.qmp", "msgspec", "defusedxml", "rich")
 _UNUSED = {
@@ -73,7 +74,7 @@ def python_argv(code, *arguments):
 
 def kvmeter_in(lab, *arguments):
     """Like support.kvmeter. Its first guest's socket is /tmp/work*/user.qmp."""
-    argv = python_argv("from kvmeter.cli.main import main; main()", *arguments)
+    argv = python_argv(KVMETER_MAIN, *arguments)
     result = lab.run(argv, seconds=PATIENCE)
     return subprocess.CompletedProcess(
         argv, result.status, result.stdout.decode(), result.stderr.decode()

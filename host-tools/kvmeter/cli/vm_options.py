@@ -85,5 +85,10 @@ selection_options = option_group(
 perf_option = click.option(
     "--perf/--no-perf",
     default=None,
-    help="Trace exits with perf, which slows each [if that is the only way to see their reasons].",
+    help="Trace exits with perf, which slows each [for one VM whose KVM does not count reasons].",
 )
+
+
+def perf_policy(perf: bool | None, selection: Selection) -> bool | None:
+    """Tracing slows a VM's exits, so a host's worth of VMs is never traced unasked."""
+    return perf if perf is not None or selection.is_single or selection.pids else False

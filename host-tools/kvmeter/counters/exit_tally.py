@@ -66,7 +66,7 @@ class ExitTally:
     @property
     def subscriptions(self) -> Subscriptions:
         return {
-            "kvm_exit": (("exit_reason", "isa", "info1", "intr_info"), self._exit),
+            "kvm_exit": (("exit_reason", "isa", "info1", "intr_info?"), self._exit),
             "kvm_entry": (("vcpu_id",), self._entry),
             "kvm_vcpu_wakeup": (("ns",), self._wakeup),
             "kvm_pio": (("rw", "port"), partial(self._access, AccessKind.PORT)),

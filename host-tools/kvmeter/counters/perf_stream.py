@@ -12,7 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from kvmeter.errors import KvmeterError
 
-# Takes the thread, the time in nanoseconds, and the fields that it has asked for.
+# Takes the thread, the time in nanoseconds, and the fields that it has asked for. A field that is
+# asked for with a ? after its name is None on a kernel that lacks it.
 Handler = Callable[..., None]
 Subscriptions = Mapping[str, tuple[Sequence[str], Handler]]
 
@@ -30,10 +31,13 @@ _LARGEST_TRACING_DATA = 64 << 20
 
 
 class _Layout:
-    """Reads the fields that a handler wants of one tracepoint. One that it lacks is None."""
+    """Reads the fields that a handler wants of one tracepoint."""
 
     def __init__(self, description: bytes, wanted: Sequence[str], raw_at: int) -> None:
         fields = {n.decode(): (int(at), int(size)) for n, at, size in _FIELD.findall(description)}
+        if missing := [name for name in wanted if name not in fields and name[-1] != "?"]:
+            raise _unreadable(f"this kernel's tracepoints have no field {missing[0]}")
+        wanted = [name.removesuffix("?") for name in wanted]
         present = sorted((name for name in wanted if name in fields), key=fields.__getitem__)
         pattern, end = f"<{raw_at}x", 0
         for name in present:
@@ -42,7 +46,7 @@ class _Layout:
             end = at + size
         self._unpack = struct.Struct(pattern).unpack_from
         self._places = [present.index(name) if name in present else None for name in wanted]
-        self.read = self._unpack if present == list(wanted) else self._rearranged
+        self.read = self._unpack if present == wanted else self._rearranged
 
     def _rearranged(self, data: bytes, at: int) -> list[int | None]:
         values = self._unpack(data, at)

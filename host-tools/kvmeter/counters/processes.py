@@ -3,9 +3,12 @@
 
 import os
 import re
+import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 _PROC = Path("/proc")
@@ -75,9 +78,32 @@ def qemu_process(threads: Mapping[int, int]) -> LocalProcess | None:
     return process if process and process.is_qemu else None
 
 
-def qemu_with_uuid(uuid: str) -> LocalProcess | None:
-    for entry in _PROC.iterdir():
-        process = local_process(int(entry.name)) if entry.name.isdigit() else None
-        if process and process.is_qemu and uuid in process.argv:
-            return process
-    return None
+class _QemusByUuid:
+    """One walk through /proc serves all the domains of a host."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._pids: dict[str, int] = {}
+        self._walked_at = float("-inf")
+
+    def _known(self, uuid: str) -> LocalProcess | None:
+        process = local_process(self._pids[uuid]) if uuid in self._pids else None
+        return process if process and uuid in process.argv else None
+
+    def find(self, uuid: str) -> LocalProcess | None:
+        asked_at = time.monotonic()
+        with self._lock:
+            if not self._known(uuid) and self._walked_at < asked_at:
+                self._walked_at = time.monotonic()
+                pids = [int(entry.name) for entry in _PROC.iterdir() if entry.name.isdigit()]
+                self._pids = {
+                    value: process.pid
+                    for process in map(local_process, pids)
+                    if process and process.is_qemu
+                    for option, value in pairwise(process.argv)
+                    if option == "-uuid"
+                }
+            return self._known(uuid)
+
+
+qemu_with_uuid = _QemusByUuid().find

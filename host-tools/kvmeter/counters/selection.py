@@ -27,6 +27,7 @@ class Selection:
         seconds: float = SILENCE_SECONDS,
     ) -> None:
         self.seconds = seconds
+        self.pids = pids
         self.all_domains = all_domains
         # Why libvirt could not be asked for its domains, the last time.
         self.failure: KvmeterError | None = None

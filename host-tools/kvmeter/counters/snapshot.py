@@ -37,6 +37,11 @@ class Access:
     # What their exits took to handle.
     time_ns: int | None = None
 
+    @property
+    def name(self) -> str:
+        place = "other" if self.address is None else f"{self.address:#x}"
+        return f"{self.kind} {place} {'write' if self.write else 'read'}"
+
 
 def sum_accesses(accesses: Iterable[Access]) -> tuple[Access, ...]:
     """One for each kind, address and direction, the most frequent first."""

@@ -2,18 +2,23 @@
 """Counters as JSON. Keys may be added; those that are here stay."""
 
 import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from kvmeter.analysis.histograms import percentile_bounds
 from kvmeter.counters import names
-from kvmeter.counters.counting import CountedRun
+from kvmeter.counters.readings import Reading
 from kvmeter.counters.snapshot import Regions, Snapshot, VcpuCounters
+
+if TYPE_CHECKING:
+    from kvmeter.counters.counting import CountedRun
 
 FORMAT = 1
 Json = dict[str, object]
 
 
-def print_json(content: Json) -> None:
-    print(json.dumps({"format": FORMAT} | content, indent=2))
+def print_json(content: Json, one_line: bool = False) -> None:
+    print(json.dumps({"format": FORMAT} | content, indent=None if one_line else 2))
 
 
 def _vcpu(vcpu: VcpuCounters) -> Json:
@@ -42,6 +47,27 @@ def snapshot_json(snapshot: Snapshot) -> Json:
     }
 
 
+def _activity(vcpu: VcpuCounters, interval_ns: int | None) -> Json:
+    rates = {name: vcpu.rate(name, interval_ns) for name in vcpu.counters} if interval_ns else None
+    accesses = None if vcpu.accesses is None else [asdict(access) for access in vcpu.accesses]
+    return {"per_second": rates, "accesses": accesses}
+
+
+def reading_json(reading: Reading) -> Json:
+    about: Json = {"vm": reading.vm, "unix_time": reading.unix_time, "error": reading.error}
+    if not (snapshot := reading.snapshot):
+        return about
+    return {
+        **about,
+        "command": reading.command or None,
+        "sources": snapshot.sources,
+        "unseen": snapshot.unseen,
+        "warnings": snapshot.warnings,
+        **snapshot_json(snapshot),
+        "vcpus": [_vcpu(vcpu) | _activity(vcpu, snapshot.interval_ns) for vcpu in snapshot.vcpus],
+    }
+
+
 def regions_json(regions: Regions) -> Json:
     return {
         "regions": [
@@ -58,7 +84,7 @@ def regions_json(regions: Regions) -> Json:
     }
 
 
-def run_json(run: CountedRun) -> Json:
+def run_json(run: "CountedRun") -> Json:
     return snapshot_json(run.snapshot) | {
         "ending": run.ending.value,
         "exit_code": run.exit_code,

@@ -52,8 +52,11 @@ def refusal(monitor: str, command: str, error_class: str, description: str) -> R
 
 class _Client(QMPClient):
     def _cb_inbound(self, msg: Message) -> Message:
-        # The library pretty-prints each reply for its log, even if that is off. For the
+        # The library pretty-prints each message for its log, even if that is off. For the
         # statistics of a large VM, that takes ten times as long as reading them.
+        return msg
+
+    def _cb_outbound(self, msg: Message) -> Message:
         return msg
 
 

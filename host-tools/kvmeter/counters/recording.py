@@ -1,0 +1,142 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Readings in a file: a line that gives the version, then a line of JSON for each.
+
+The keys are the fields of Reading and of what it holds, so those may be added to, with defaults,
+but not renamed.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from kvmeter.counters.readings import Reading
+from kvmeter.counters.snapshot import Snapshot
+from kvmeter.errors import KvmeterError
+from kvmeter.progress import log
+
+VERSION = 1
+# Room for a VM of 4,096 vCPUs.
+LONGEST_LINE = 32 << 20
+_BUCKETS = 32
+_LAST_DATE = 2**37
+
+
+@dataclass(frozen=True)
+class _Header:
+    kvmeter_recording: int
+
+
+@contextmanager
+def recorder(path: Path, overwrite: bool) -> Iterator[Callable[[Reading], None]]:
+    """Each reading is in the file before the next is taken."""
+    is_new = not path.exists()
+    try:
+        file = path.open("wb" if overwrite else "xb", buffering=0)
+    except FileExistsError:
+        raise KvmeterError(f"{path} exists: record to another file, or add --overwrite") from None
+    has_counters = False
+
+    def write(line: object) -> None:
+        data = msgspec.json.encode(line) + b"\n"
+        try:
+            while data:
+                data = data[file.write(data) :]
+        except OSError as error:
+            raise KvmeterError(f"cannot write to {path}: {error.strerror}") from error
+
+    def record(reading: Reading) -> None:
+        nonlocal has_counters
+        write(reading)
+        has_counters |= reading.snapshot is not None
+
+    with file:
+        try:
+            write(_Header(VERSION))
+            yield record
+        finally:
+            # Or it would stand in the way of the next try.
+            if is_new and not has_counters:
+                path.unlink(missing_ok=True)
+
+
+def _fault(snapshot: Snapshot) -> str | None:
+    """What its types allow, but no source gives."""
+    if snapshot.interval_ns is not None and not 0 < snapshot.interval_ns < 2**64:
+        return f"interval_ns is {snapshot.interval_ns}"
+    for vcpu in snapshot.vcpus:
+        for name, value in vcpu.stats.items():
+            numbers = value if isinstance(value, list) else [value]
+            is_ours = name.startswith("exit_class_")
+            if not all(0 <= n < 2**64 for n in numbers) or (is_ours and len(numbers) != _BUCKETS):
+                return f"{name} of vCPU {vcpu.index} is {value}"
+        for access in vcpu.accesses or ():
+            if not (0 < access.count < 2**64 and 0 <= (access.time_ns or 0) < 2**64):
+                return f"an access of vCPU {vcpu.index} has an impossible count or time"
+    return None
+
+
+def _reading(line: str) -> Reading:
+    reading = msgspec.json.decode(line, type=Reading)
+    if (reading.snapshot is None) == (reading.error is None):
+        raise msgspec.ValidationError("it needs either a snapshot or an error")
+    if not 0 <= reading.unix_time < _LAST_DATE:
+        raise msgspec.ValidationError(f"unix_time is {reading.unix_time}")
+    if not (snapshot := reading.snapshot):
+        return reading
+    if fault := _fault(snapshot):
+        raise msgspec.ValidationError(fault[:120])
+    return replace(reading, snapshot=replace(snapshot, sources=(*snapshot.sources, "file")))
+
+
+def _check_header(line: str, path: Path) -> None:
+    try:
+        version = msgspec.json.decode(line, type=_Header).kvmeter_recording
+    except (msgspec.DecodeError, RecursionError):
+        raise KvmeterError(
+            f"{path} does not start as a recording does: make one with kvmeter stat --record"
+        ) from None
+    if version != VERSION:
+        raise KvmeterError(
+            f"{path} is a recording of version {version}, and this kvmeter reads {VERSION}: "
+            "upgrade it"
+        )
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    with path.open(encoding="utf-8-sig") as file:
+        try:
+            for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
+                if len(line) == LONGEST_LINE:
+                    raise KvmeterError(f"{path}:{number} is longer than {LONGEST_LINE >> 20} MiB")
+                if line.strip():
+                    yield number, line
+        except UnicodeDecodeError as error:
+            # A cut through a character is a cut like any other.
+            if error.reason != "unexpected end of data":
+                raise KvmeterError(f"{path} is not UTF-8 text, as a recording is") from None
+            log.info("%s ends in the middle of a reading, which is left out", path)
+
+
+def replay(path: Path) -> Iterator[Reading]:
+    """A last line that was cut short is left out, with a warning."""
+    lines = _lines(path)
+    _check_header(first := next(lines, (0, ""))[1], path)
+    is_empty = True
+    for number, line in lines:
+        # Recordings may be joined with cat.
+        if line.strip() == first.strip():
+            continue
+        try:
+            reading = _reading(line)
+        except (msgspec.DecodeError, RecursionError) as error:
+            if line.endswith("\n") or isinstance(error, msgspec.ValidationError):
+                raise KvmeterError(f"{path}:{number} is not a reading: {error}") from None
+            log.info("%s ends in the middle of a reading, which is left out", path)
+        else:
+            is_empty = False
+            yield reading
+    if is_empty:
+        raise KvmeterError(f"{path} holds no readings: it was stopped before its first")
