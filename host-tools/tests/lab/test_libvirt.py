@@ -1,0 +1,165 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A real libvirtd, which runs a guest of the patched QEMU and KVM in the AMD lab."""
+
+import json
+import re
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+import pytest
+from checks import EVENTS_PER_ROUND
+from inside_lab import kvmeter_in, lab_with_kvmeter
+from kvmeter.cleanup import scratch_directory
+from kvmeter.counters.live import LibvirtVm, NotAcceleratedError
+from support import PATIENCE, assert_refused, kvmeter, wait_until
+
+pytestmark = pytest.mark.xdist_group("libvirt")
+
+DRIVER = Path("/usr/lib/x86_64-linux-gnu/libvirt/connection-driver/libvirt_driver_qemu.so")
+SOCKET = PurePosixPath("/run/libvirt/libvirt-sock")
+# The lab has one user, and no control groups, namespaces or log daemon.
+SET_UP = """
+mkdir -p /etc/libvirt /run /var/lib /var/log /var/cache; ln -s /run /var/run
+echo root:x:0:0::/root:/bin/sh >/etc/passwd; echo root:x:0: >/etc/group
+printf '%s\n' 'auth_unix_ro="none"' 'auth_unix_rw="none"' keepalive_interval=-1 \
+    >/etc/libvirt/libvirtd.conf
+printf '%s\n' 'user="root"' 'group="root"' 'namespaces=[]' 'cgroup_controllers=[]' \
+    'security_driver="none"' 'stdio_handler="file"' seccomp_sandbox=0 dynamic_ownership=0 \
+    >/etc/libvirt/qemu.conf
+echo libvirt-qemu:x:1:1::/:/bin/sh >>/etc/passwd; echo libvirt-qemu:x:1: >>/etc/group
+"""
+DOMAIN = """
+<domain type='{kind}'>
+  <name>{name}</name> <memory unit='MiB'>64</memory> <vcpu>1</vcpu>
+  <os> <type machine='pc'>hvm</type> <kernel>/counts.flat</kernel> <cmdline>stay</cmdline> </os>
+  <features> <acpi/> </features> {cpu}
+  <devices>
+    <emulator>/usr/local/bin/qemu-system-x86_64</emulator>
+    <serial type='file'> <source path='/tmp/console'/> </serial>
+    <controller type='usb' model='none'/> <memballoon model='none'/>
+  </devices>
+</domain>
+"""
+# One that a shell, or virsh's own parser, would take apart.
+NAME = "-web 1;é"
+
+
+class Libvirt:
+    """Our own virsh and kvmeter reach it through its socket, which is quicker than in the lab."""
+
+    def __init__(self, lab, socket):
+        self.lab = lab
+        self.uri = f"qemu+unix:///system?socket={socket}"
+        self.options = ("--connect", self.uri, "--timeout", PATIENCE)
+
+    def virsh(self, *arguments, text=None):
+        argv = ["virsh", "--quiet", "--connect", self.uri, *arguments]
+        result = subprocess.run(argv, input=text, capture_output=True, text=True, timeout=PATIENCE)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    @contextmanager
+    def paused_domain(self, name, kind="kvm"):
+        cpu = "<cpu mode='host-passthrough'/>" if kind == "kvm" else ""
+        xml = DOMAIN.format(name=name, kind=kind, cpu=cpu)
+        self.virsh("create", "--paused", "/dev/stdin", text=xml)
+        try:
+            yield f"--domain={name}"
+        finally:
+            self.virsh("destroy", f"--domain={name}")
+
+    def run_guest(self, domain):
+        self.virsh("resume", domain)
+        wait_until(lambda: b"SUMMARY" in self.lab.run(["cat", "/tmp/console"]).stdout, "the guest")
+
+    def json(self, *arguments):
+        result = kvmeter(*arguments, *self.options, "--format", "json")
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def is_tainted_by_us(self, domain):
+        return "custom monitor" in self.virsh("dominfo", domain)
+
+
+@pytest.fixture(scope="module")
+def libvirt(stack):
+    linked = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", DRIVER], text=True))
+    needed = [DRIVER, "/usr/sbin/libvirtd", "/usr/share/libvirt/cpu_map", *linked]
+    files = {str(path): Path(path) for path in needed}
+    files["/counts.flat"] = stack.bare_guests / "counts.flat"
+    with (
+        lab_with_kvmeter(stack, "amd", ("virsh", "perf"), files=files, memory_mib=1536) as lab,
+        scratch_directory() as directory,
+    ):
+        assert lab.run(["sh", "-ec", SET_UP]).status == 0
+        daemon = ["sh", "-c", "exec libvirtd >/tmp/libvirtd.log 2>&1"]
+        with lab.start(daemon, PurePosixPath("/")):
+            wait_until(lambda: lab.run(["test", "-S", str(SOCKET)]).status == 0, "libvirtd")
+            with lab.publish(SOCKET, directory / "libvirt"):
+                yield Libvirt(lab, directory / "libvirt")
+
+
+def test_a_domain_is_read_untainted_and_can_be_trapped(libvirt):
+    with libvirt.paused_domain(NAME) as domain:
+        before = libvirt.json("stat", domain)
+        assert (before["vm"], before["sources"]) == (NAME, ["libvirt"])
+        assert before["vcpus"][0]["counters"]["cr3_writes"] is None
+        assert "<kernel>/counts.flat" in LibvirtVm(NAME, libvirt.uri, PATIENCE).configuration().text
+        assert not libvirt.is_tainted_by_us(domain)
+
+        state = libvirt.json("trap", "cr3,invpcid,invlpg", domain)
+        assert state["vcpus"][0]["effective"]["traps"] == ["cr3", "invpcid", "invlpg"]
+        assert libvirt.is_tainted_by_us(domain)
+        libvirt.run_guest(domain)
+
+        # The guest's start-up code writes CR3 once.
+        expected = {"exit_hypercall": 31, "cr3_writes": EVENTS_PER_ROUND["cr3_writes"] + 1}
+        shown = libvirt.virsh("domstats", "--vcpu", domain)
+        counters = libvirt.json("stat", "--all")["vcpus"][0]["counters"]
+        for name, number in expected.items():
+            assert f"vcpu.0.{name}.sum={number}\n" in shown
+            assert counters[name] == number
+        scraped = kvmeter("export", "--once", "--all", *libvirt.options).stdout
+        assert f'kvmeter_reason_exits_total{{reason="hypercall",vm="{NAME}"}} 31.0' in scraped
+        assert "kvmeter_libvirt_up 1.0" in scraped
+
+        assert libvirt.json("cpuid", "--mask", "pcid,invpcid", "--reset", domain)["effective"] == [
+            "pcid",
+            "invpcid",
+        ]
+        console = ["cat", "/tmp/console"]
+        wait_until(lambda: b"pcid=0 invpcid=0" in libvirt.lab.run(console).stdout, "the new boot")
+    assert_refused(kvmeter("stat", domain, *libvirt.options), NAME, "failed to get domain")
+
+
+def test_on_the_same_host_a_domain_can_be_traced(libvirt):
+    with libvirt.paused_domain("traced") as domain:
+        script = "virsh resume traced; until grep -q SUMMARY /tmp/console; do sleep 0.2; done"
+        options = (domain, "--perf", "--timeout", PATIENCE, "--format", "json")
+        result = kvmeter_in(libvirt.lab, "stat", *options, "--", "sh", "-c", script)
+    assert result.returncode == 0, result.stderr
+    shown = json.loads(result.stdout)
+    assert (shown["sources"], shown["clock"]) == (["libvirt", "perf"], "emulated")
+    (vcpu,) = shown["vcpus"]
+    written = {a["address"]: a["count"] for a in vcpu["accesses"] if a["write"]}
+    assert (vcpu["counters"]["exit_hypercall"], written[0x17A]) == (31, 43)
+
+
+def test_a_hung_domain_and_an_emulated_one_do_not_hide_a_healthy_one(libvirt):
+    with (
+        libvirt.paused_domain("hung"),
+        libvirt.paused_domain("emulated", "qemu"),
+        libvirt.paused_domain("healthy"),
+    ):
+        with pytest.raises(NotAcceleratedError):
+            LibvirtVm("emulated", libvirt.uri, PATIENCE).snapshot()
+        signal = "kill -$0 $(cat /run/libvirt/qemu/hung.pid)"
+        libvirt.lab.run(["sh", "-c", signal, "STOP"])
+        options = ("--connect", libvirt.uri, "--timeout", 20, "--format", "json")
+        result = kvmeter("stat", "--all", *options)
+        libvirt.lab.run(["sh", "-c", signal, "CONT"])
+    errors = {line["vm"]: line["error"] for line in map(json.loads, result.stdout.splitlines())}
+    assert (result.returncode, list(errors)[-1], errors["healthy"]) == (2, "hung", None)
+    assert "does not run on KVM" in errors["emulated"]
+    assert "20 s" in errors["hung"]
