@@ -19,6 +19,7 @@ stress: test-setup build
 
 bench: test-setup build
 	@$(BIN)/python host-tools/scripts/observer_costs.py
+	@$(BIN)/python host-tools/scripts/monitoring_costs.py
 
 build: setup
 	@$(BIN)/kvmeter build >/dev/null

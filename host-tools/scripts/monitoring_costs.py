@@ -1,0 +1,134 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""What `make bench` measures of the command itself: how quick and how small stat and export are.
+
+The VMs are simulated, by this process. Exits with status 1 if a target is missed.
+"""
+
+import http.client
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+from kvmeter.cleanup import owned_process, scratch_directory
+from kvmeter.counters import names
+from kvmeter.errors import KvmeterError
+from kvmeter.progress import log, show_progress
+from kvmeter.report.terminal import print_table, print_text
+from simulated_qemu import SimulatedVm, serving
+
+KVMETER = Path(sys.executable).with_name("kvmeter")
+VMS, VCPUS, RUNS = 100, 16, 15
+# Memory goes up and down from one scrape to the next, so compare the medians of this many.
+WINDOW = 50
+# What was measured, the figure, and the most that it may be.
+Target = tuple[str, float, float]
+
+
+@contextmanager
+def simulated_vms(number: int) -> Iterator[str]:
+    """With every counter observed, which is the most work. Yields a pattern for their sockets."""
+    with ExitStack() as stack:
+        directory = stack.enter_context(scratch_directory())
+        for index in range(number):
+            vm = SimulatedVm(VCPUS, observed=frozenset(names.GROUPS), frozen=True)
+            stack.enter_context(serving(vm, directory / f"vm{index}"))
+        yield f"{directory}/vm*"
+
+
+def stat_seconds() -> float:
+    times = []
+    with simulated_vms(1) as pattern:
+        for _ in range(RUNS):
+            start = time.perf_counter()
+            argv = [str(KVMETER), "stat", "--qmp", pattern.replace("*", "0")]
+            subprocess.run(argv, stdout=subprocess.DEVNULL, check=True)
+            times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+@dataclass(frozen=True)
+class Exporter:
+    pid: int
+    port: int
+    vms: int
+
+    def scrape(self) -> float:
+        """Returns the seconds that it took."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        start = time.perf_counter()
+        connection.request("GET", "/metrics")
+        text = connection.getresponse().read()
+        seconds = time.perf_counter() - start
+        connection.close()
+        if (up := len(re.findall(rb"\nkvmeter_up{.*} 1", text))) != self.vms:
+            raise KvmeterError(f"the exporter read {up} of {self.vms} VMs")
+        return seconds
+
+    def megabytes(self, field: str) -> float:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
+
+
+@contextmanager
+def exporter(vms: int) -> Iterator[Exporter]:
+    with simulated_vms(vms) as pattern:
+        argv = [str(KVMETER), "export", "--qmp", pattern, "--port", "0"]
+        with owned_process(argv, stderr=subprocess.PIPE) as process:
+            assert process.stderr
+            line = process.stderr.readline().decode()
+            if not (port := re.search(r":(\d+)/metrics", line)):
+                raise KvmeterError("the exporter did not start", line)
+            running = Exporter(process.pid, int(port[1]), vms)
+            running.scrape()
+            yield running
+
+
+def exporter_targets(scrapes: int) -> list[Target]:
+    with exporter(VMS // 10) as few, exporter(VMS) as many:
+        # In turns, so that a busy spell of the machine falls on both.
+        pairs = [(few.scrape(), many.scrape()) for _ in range(RUNS)]
+        short, long = map(statistics.median, zip(*pairs, strict=True))
+        log.info("Scraping %d times, for about %.0f minutes", scrapes, scrapes * long / 60)
+        resident = []
+        for _ in range(scrapes):
+            many.scrape()
+            resident.append(many.megabytes("VmRSS"))
+        peak = many.megabytes("VmHWM")
+    growth = statistics.median(resident[-WINDOW:]) - statistics.median(resident[WINDOW:][:WINDOW])
+    return [
+        (f"seconds to scrape {VMS} VMs of {VCPUS} vCPUs", long, 1),
+        (f"that, over the time for {VMS // 10} VMs", long / short, 10),
+        ("the exporter's peak memory, MB", peak, 150),
+        (f"its growth over {scrapes:,} scrapes, MB", growth, 2),
+    ]
+
+
+@click.command(help=__doc__)
+@click.option("--scrapes", type=click.IntRange(3 * WINDOW), default=1000, show_default=True)
+def main(scrapes: int) -> None:
+    show_progress()
+    try:
+        targets = [(f"seconds for stat of {VCPUS} vCPUs", stat_seconds(), 0.3)]
+        targets += exporter_targets(scrapes)
+    except KvmeterError as error:
+        sys.exit(f"{error.evidence}\nkvmeter: {error}".strip())
+    print_text()
+    print_table(
+        ["target", "measured", "at most", ""],
+        (
+            [what, f"{figure:.2f}", f"{most:g}", "met" if figure <= most else "MISSED"]
+            for what, figure, most in targets
+        ),
+    )
+    sys.exit(any(figure > most for _, figure, most in targets))
+
+
+if __name__ == "__main__":
+    main()
