@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from kvmeter.experiments import caveats, metrics
 from kvmeter.experiments.comparison import Check, Compared, Comparison, Outcome
-from kvmeter.experiments.phrases import ABSENT, counted, number, percent, settings
+from kvmeter.experiments.phrases import counted, number, percent, settings, signed
 from kvmeter.report.counters_json import print_json
 from kvmeter.report.experiment_tables import Column, Table, headings_of
 from kvmeter.report.experiment_terminal import print_fitted, print_wrapped
@@ -46,6 +46,11 @@ def _what(check: Check) -> str:
     return metrics.COUNT_TITLES[check.metric]
 
 
+def _change(check: Check) -> str:
+    relative = check.metric in metrics.JUDGED and check.before
+    return percent(check.after / check.before) if relative else signed(check.difference.value)
+
+
 def _outcome(check: Check) -> str:
     return check.outcome.upper() if check.outcome is Outcome.REGRESSION else check.outcome
 
@@ -65,7 +70,7 @@ def _print_experiment(compared: Compared) -> None:
             Column("per operation", [_what(check) for check in shown], text=True),
             Column("baseline", [number(check.before) for check in shown]),
             Column("candidate", [number(check.after) for check in shown]),
-            Column("change", [percent(c.after / c.before) if c.before else ABSENT for c in shown]),
+            Column("change", [_change(check) for check in shown]),
             Column("allowed", [number(check.allowance) for check in shown], expendable=1),
             Column("outcome", [_outcome(check) for check in shown], text=True),
         ]

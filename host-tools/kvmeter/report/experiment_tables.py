@@ -65,7 +65,7 @@ def headings_of(rows: Sequence[_Row], name: Callable[[_Row], str]) -> dict[int, 
 
 def contrast_title(change: Change) -> str:
     held = f", at {settings(change.held)}" if change.held else ""
-    return f"{change.factor.name}: {change.factor.levels[0]} → {change.level}{held}"
+    return f"{change.factor.name}: {change.factor.levels[0]} to {change.level}{held}"
 
 
 def row_title(change: Change, metric: str) -> str:

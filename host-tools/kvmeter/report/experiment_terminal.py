@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """An experiment in brief: the findings, the effects, and the first workload's figures."""
 
+import sys
 import textwrap
 
 from kvmeter.experiments import caveats, metrics
@@ -48,7 +49,8 @@ def print_fitted(table: Table) -> None:
         if not least_needed.expendable:
             break
         columns.remove(least_needed)
-    print_text(f"{header.rstrip()}\n{'─' * len(header)}")
+    rule = "─" if sys.stdout.encoding.lower().startswith("utf") else "-"
+    print_text(f"{header.rstrip()}\n{rule * len(header)}")
     for index, row in enumerate(Table(columns).rows):
         if index in table.headings:
             print_text(table.headings[index])

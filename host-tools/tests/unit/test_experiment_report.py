@@ -153,11 +153,11 @@ def test_the_summary_is_narrow_and_ends_with_the_first_workload(report):
 
 def test_a_large_summary_keeps_to_the_settings_of_its_findings(report):
     design = replace(PTI, workloads=tuple("abcde"))
-    headings = re.findall(r"^\w+: \w+ → .*", report("table", make_result(design, blocks=1)), re.M)
+    headings = re.findall(r"^\w+: \w+ to .*", report("table", make_result(design, blocks=1)), re.M)
     assert headings == [
-        "pti: off → on, at pcid=on, invpcid=on",
-        "pcid: on → off, at pti=on, invpcid=on",
-        "invpcid: on → off, at pti=on, pcid=on",
+        "pti: off to on, at pcid=on, invpcid=on",
+        "pcid: on to off, at pti=on, invpcid=on",
+        "invpcid: on to off, at pti=on, pcid=on",
     ]
 
 
