@@ -54,13 +54,13 @@ def _sources_list(package: Package) -> str:
     return f"deb-src {signed} {uris[0]} {package.source_suite} main\n" if uris else ""
 
 
-def download(package: Package, series: str, step: Step, option: str) -> Path:
-    """Fetch the newest release of `series` that the archive serves, into a new directory."""
+def private_apt(package: Package, step: Step, remedy: str) -> list[str]:
+    """Fetch the lists that `package` is in to the step's apt/. Returns the options to use them."""
     sources = _sources_list(package)
     if not sources:
         raise KvmeterError(
             f"{package.name} comes from Debian's archive, which this machine's apt does not use: "
-            f"give your own {series} tree or tarball with {option}"
+            f"{remedy}"
         )
     state = empty_directory(step.directory / "apt")
     for name in ("parts", "lists/partial", "cache"):
@@ -73,6 +73,12 @@ def download(package: Package, series: str, step: Step, option: str) -> Path:
         f"-oDir::Cache={state}/cache",
     ]
     step.run("apt-get", *private, "update")
+    return private
+
+
+def download(package: Package, series: str, step: Step, option: str) -> Path:
+    """Fetch the newest release of `series` that the archive serves, into a new directory."""
+    private = private_apt(package, step, f"give your own {series} tree or tarball with {option}")
     listing = step.run("apt-cache", *private, "madison", package.name)
     versions = set(re.findall(rf"\| +((?:\d+:)?{re.escape(series)}\.\S+) +\|", listing))
     fetch = ["download"] if package.source_suite is None else ["source", "--download-only"]
@@ -85,7 +91,7 @@ def download(package: Package, series: str, step: Step, option: str) -> Path:
         except KvmeterError as error:
             evidence = error.evidence
         else:
-            shutil.rmtree(state)
+            shutil.rmtree(step.directory / "apt")
             return target
     raise KvmeterError(
         f"Debian's archive serves no {package.name} {series}: give a tree or tarball with {option}",

@@ -10,7 +10,7 @@ from pathlib import Path
 from elftools.dwarf.die import DIE
 from elftools.elf.elffile import ELFFile
 
-from kvmeter.build.cache import write_changed
+from kvmeter.build.cache import empty_directory, write_changed
 from kvmeter.build.kernel import Kernel
 from kvmeter.build.steps import Step
 from kvmeter.errors import KvmeterError
@@ -18,8 +18,11 @@ from kvmeter.errors import KvmeterError
 # A field's offset and size in bits, by its path from the outermost structure.
 Layout = dict[str, tuple[int, int]]
 
+# The kernel proper reaches into a vCPU and its PMU. vfio and kvmgt are handed the other two.
+_SHARED = ("kvm_vcpu", "kvm", "kvm_page_track_notifier_node")
+_VARIABLES = "".join(f"struct {name} {name};\n" for name in _SHARED)
 _PROBE = {
-    "probe.c": b"#include <linux/kvm_host.h>\nstruct kvm kvm;\nstruct kvm_vcpu kvm_vcpu;\n",
+    "probe.c": f"#include <linux/kvm_host.h>\n{_VARIABLES}".encode(),
     "Kbuild": b"obj-m := probe.o\nccflags-y := -g\n",
 }
 _AGGREGATES = ("DW_TAG_structure_type", "DW_TAG_union_type")
@@ -57,19 +60,19 @@ def read_layout(probe: Path) -> tuple[Layout, dict[str, int]]:
     with probe.open("rb") as file:
         for unit in ELFFile(file).get_dwarf_info().iter_CUs():
             for die in unit.get_top_DIE().iter_children():
-                if die.tag == "DW_TAG_variable" and _name(die) in ("kvm", "kvm_vcpu"):
+                if die.tag == "DW_TAG_variable" and _name(die) in _SHARED:
                     _collect(_type(die), _name(die), 0, layout)
                     sizes[_name(die)] = _attribute(_type(die), "DW_AT_byte_size")
     return layout, sizes
 
 
 def moved_fields(stock: Layout, patched: Layout) -> list[str]:
-    """All of `struct kvm` must stay, and `struct kvm_vcpu` to the end of the stock stats."""
+    """Every field must stay, but for those of `struct kvm_vcpu` after the stock stats."""
     last = max(offset for path, (offset, _) in stock.items() if path.startswith("kvm_vcpu.stat."))
     return [
         path
         for path, place in stock.items()
-        if (path.startswith("kvm.") or place[0] <= last) and patched.get(path) != place
+        if (not path.startswith("kvm_vcpu.") or place[0] <= last) and patched.get(path) != place
     ]
 
 
@@ -78,7 +81,8 @@ def check_layout(step: Step, kernel: Kernel, patched_includes: str, out: Path) -
     layouts, vcpu_bytes = {}, {}
     for name, arguments in (("stock", ()), ("patched", (patched_includes,))):
         directory = step.directory / f"layout-{name}"
-        write_changed(directory, _PROBE)
+        # Afresh, since make would not notice a header that the patches have begun to override.
+        write_changed(empty_directory(directory), _PROBE)
         step.run(*kernel.make_external(directory), *arguments, "probe.o")
         layouts[name], sizes = read_layout(directory / "probe.o")
         vcpu_bytes[name] = sizes["kvm_vcpu"]
