@@ -59,14 +59,20 @@ class LibvirtVm(Vm):
     commands_taint = True
 
     def __init__(
-        self, domain: str, uri: str | None = None, seconds: float = SILENCE_SECONDS
+        self,
+        domain: str,
+        uri: str | None = None,
+        seconds: float = SILENCE_SECONDS,
+        name: str | None = None,
     ) -> None:
-        super().__init__(domain, seconds)
+        """`domain` is a name, an id or a UUID, as virsh takes it. `name` is what to call it."""
+        super().__init__(name or domain, seconds)
+        self._domain = domain
         self._virsh = Virsh(uri, seconds)
         self._run: _Run | None = None
 
     def _ask(self, *commands: str, then: tuple[str, ...] = ()) -> str:
-        domain = f"--domain={self.name}"
+        domain = f"--domain={self._domain}"
         words = [*([*command.split(), domain] for command in commands), *([w] for w in then)]
         return self._virsh.run(f"domain {self.name}", *words)
 
@@ -130,7 +136,7 @@ class LibvirtVm(Vm):
     def connect(self) -> Iterator[Session]:
         host = self._describe().host
         log.info("This uses the monitor of %s, which libvirt notes as a taint", self.name)
-        yield Session(VirshMonitor(self._virsh, self.name), host, self.snapshot)
+        yield Session(VirshMonitor(self._virsh, self._domain), host, self.snapshot)
 
     def regions(self) -> Regions:
         with self.connect() as session:

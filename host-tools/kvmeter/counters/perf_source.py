@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Trace a VM's exits with perf, which needs no patch and no monitor."""
 
+import fcntl
 import os
 import re
 import shutil
@@ -23,6 +24,7 @@ from kvmeter.hosts.info import this_machine
 BACKLOG_BYTES = 32 << 20
 # Of the kernel's buffers, for all threads together.
 _BUFFER_PAGES = 4096
+_PIPE_BYTES = 1 << 20
 _MESSAGE_BYTES = 8192
 # perf starts this once it is tracing, and stops when it ends: with its input, and so with us.
 _STARTED = b"kvmeter-tracing\n"
@@ -77,7 +79,10 @@ class Trace:
         assert self._perf.stdout
         received = 0
         with self._perf.stdout as pipe:
-            while chunk := os.read(pipe.fileno(), 1 << 20):
+            # The decoder lets us run once in 5 ms, so the pipe must hold that much of a storm.
+            with suppress(OSError):
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            while chunk := os.read(pipe.fileno(), _PIPE_BYTES):
                 received += len(chunk)
                 waiting = received - self._decoded_bytes
                 if waiting > BACKLOG_BYTES and not self.ended.is_set():
@@ -153,7 +158,8 @@ def trace(process: LocalProcess, seconds: float) -> Iterator[Trace]:
     """Only this VM's threads are traced, so other VMs pay nothing."""
     if not shutil.which("perf"):
         raise CannotTraceError("perf is not installed")
-    threads = list(process.vcpu_threads()) or process.threads()
+    vcpu_threads = list(process.vcpu_threads())
+    threads = vcpu_threads or process.threads()
     if not threads:
         raise KvmeterError("the VM has stopped")
     tally = ExitTally()
@@ -161,7 +167,8 @@ def trace(process: LocalProcess, seconds: float) -> Iterator[Trace]:
     argv = [
         *("perf", "record", "--output=-", "--no-bpf-event", "--per-thread", "--timestamp"),
         *("--clockid=monotonic", f"--mmap-pages={min(pages, _BUFFER_PAGES // 2)}"),
-        f"--tid={','.join(map(str, threads))}",
+        # Given a process, perf does not mind a worker thread that ends meanwhile.
+        f"--tid={','.join(map(str, threads))}" if vcpu_threads else f"--pid={process.pid}",
         *(f"--event=kvm:{name}" for name in tally.subscriptions),
         *("--", *_HOLD),
     ]

@@ -5,6 +5,7 @@ The keys are the fields of Reading and of what it holds, so those may be added t
 but not renamed.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -29,6 +30,11 @@ class _Header:
     kvmeter_recording: int
 
 
+def _unicode(text: str) -> str:
+    """A path or an argument may hold bytes that JSON cannot."""
+    return os.fsencode(text).decode(errors="backslashreplace")
+
+
 @contextmanager
 def recorder(path: Path, overwrite: bool) -> Iterator[Callable[[Reading], None]]:
     """Each reading is in the file before the next is taken."""
@@ -49,7 +55,9 @@ def recorder(path: Path, overwrite: bool) -> Iterator[Callable[[Reading], None]]
 
     def record(reading: Reading) -> None:
         nonlocal has_counters
-        write(reading)
+        error = reading.error and _unicode(reading.error)
+        command = tuple(map(_unicode, reading.command))
+        write(replace(reading, vm=_unicode(reading.vm), error=error, command=command))
         has_counters |= reading.snapshot is not None
 
     with file:

@@ -56,9 +56,11 @@ class Selection:
             else:
                 self.failure = None
                 self._listed = {
-                    name: self._listed.get(name) or LibvirtVm(name, self._uri, self.seconds)
-                    for name in running
+                    domain: self._listed.get(domain)
+                    or LibvirtVm(domain, self._uri, self.seconds, name)
+                    for name, domain in running.items()
                 }
         paths = sorted(path for p in self._patterns for path in glob.glob(p))  # noqa: PTH207
         matched = {path: QmpVm(path, self.seconds) for path in paths if Path(path).is_socket()}
-        return list((self._named | matched | self._listed).values())
+        listed = {vm.name: vm for vm in self._listed.values()}
+        return list((self._named | matched | listed).values())

@@ -12,6 +12,8 @@ from typing import Any
 from kvmeter.errors import KvmeterError
 from kvmeter.vm.qmp import SILENCE_SECONDS, refusal
 
+_UUID_LENGTH = 36
+
 
 @dataclass(frozen=True)
 class Virsh:
@@ -50,8 +52,16 @@ class Virsh:
             raise KvmeterError(f"{subject}: virsh: {cause}{hint}")
         return result.stdout.decode(errors="replace")
 
-    def running_domains(self) -> list[str]:
-        return sorted(filter(None, self.run("--all", ["list", "--name"]).splitlines()))
+    def running_domains(self) -> dict[str, str]:
+        """By name, how to tell virsh which is meant."""
+        names = sorted(filter(None, self.run("--all", ["list", "--name"]).splitlines()))
+        if not any(name.isdigit() for name in names):
+            return {name: name for name in names}
+        # virsh would take such a name for another domain's id. An old one cannot list both.
+        lines = self.run("--all", ["list", "--uuid", "--name"]).splitlines()
+        return dict(
+            sorted((line[_UUID_LENGTH + 1 :], line[:_UUID_LENGTH]) for line in lines if line)
+        )
 
 
 class VirshMonitor:

@@ -29,12 +29,12 @@ def vm(short_path, monkeypatch):
         yield ("--qmp", "vm")
 
 
-@pytest.mark.parametrize("mode", [(), ("--interval", 0.01, "--count", 2), ("--", "true")])
+@pytest.mark.parametrize("mode", [(), ("--interval", 0.01, "--count", 2), ("--", "true", "\udcff")])
 def test_a_replay_prints_the_same(vm, mode):
     live = kvmeter("stat", *vm, "--record", "file", *mode).stdout
     assert "exit_cpuid_ns" in live
     replayed = kvmeter("stat", "--replay", "file").stdout
-    assert replayed == live.replace("Source: qmp", "Source: qmp + file")
+    assert replayed == live.replace("Source: qmp", "Source: qmp + file").replace("\\udcff", "\\xff")
 
 
 def test_nothing_is_overwritten_unasked(vm):

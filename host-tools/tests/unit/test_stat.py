@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from kvmeter.counters.libvirt_source import parse_domstats
-from kvmeter.counters.live import CountersResetError, NotAcceleratedError, QmpVm, Sampler
+from kvmeter.counters.live import CountersResetError, NotAcceleratedError, QmpVm, Sampler, Selection
 from kvmeter.counters.snapshot import Snapshot, VcpuCounters
 from kvmeter.hosts.info import UNKNOWN_HOST
 from simulated_qemu import SimulatedVm, serving
@@ -148,6 +148,17 @@ def test_an_emulated_vm_is_told_from_an_old_one(vm, version):
 def test_mistakes(arguments, cause, tmp_path):
     words = arguments.replace("SELF", str(os.getpid())).split()
     assert_refused(kvmeter(*words, cwd=tmp_path), cause)
+
+
+def test_a_domain_whose_name_is_another_s_id(tmp_path):
+    domains = "".join(
+        f"<domain type='test'><name>{name}</name><uuid>{digit * 32}</uuid>"
+        "<memory>1024</memory><os><type>hvm</type></os></domain>"
+        for name, digit in (("web", "a"), ("1", "b"))
+    )
+    (tmp_path / "host.xml").write_text(f"<node>{domains}</node>")
+    vms = Selection(all_domains=True, uri=f"test://{tmp_path}/host.xml", seconds=PATIENCE).vms()
+    assert [vm.name for vm in vms if f"<name>{vm.name}<" in vm.configuration().text] == ["1", "web"]
 
 
 def test_without_virsh(tmp_path):
