@@ -68,6 +68,8 @@ static void flood_markers(long count)
 {
 	if (ioperm(MARKER_PORT, 1, 1))
 		err(1, "ioperm");
+	if (!marker_present())
+		errx(1, "there is no marker at that port");
 	while (count--)
 		marker_write(rand() % 2 ? MARKER_BEGIN + rand() % 2 : rand());
 }

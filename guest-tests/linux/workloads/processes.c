@@ -2,6 +2,7 @@
 /* Starting processes: by fork, by exec, and through a shell. */
 #include <err.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -56,10 +57,10 @@ static pid_t start_job(void)
 
 	if (child)
 		return child;
-	if (dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDOUT_FILENO) < 0)
-		err(1, "/dev/null");
-	execlp("sh", "sh", "-c", script, NULL);
-	err(127, "sh");
+	if (dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDOUT_FILENO) >= 0)
+		execlp("sh", "sh", "-c", script, NULL);
+	warn("sh");
+	_exit(127);
 }
 
 static void run_jobs(long count)
@@ -84,9 +85,17 @@ WORKLOAD(command, "command", run_jobs, take_command, .arguments = " run ");
 
 static char *directory;
 
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
+{
+	(void)status;
+	(void)kind;
+	(void)place;
+	return remove(path);
+}
+
 static void remove_directory(void)
 {
-	if (unlink("text") || rmdir(directory))
+	if (nftw(directory, remove_entry, 2, FTW_DEPTH | FTW_PHYS))
 		warn("%s", directory);
 }
 
@@ -106,6 +115,6 @@ static void prepare_text_job(void)
 		fprintf(text, "%08x %s line\n", line * 2654435761U, line % 3 ? "the plain" : "an odd");
 	fclose(text);
 	script = "set -e; sort text >$$.a; od $$.a | sort -n >$$.b;"
-		 "grep the $$.a | tee $$.c | wc >$$.d; rm $$.?";
+		 "grep the $$.a | tee $$.c | wc >$$.d; test -s $$.b; test -s $$.c; rm $$.?";
 }
 WORKLOAD(shell, "shell", run_jobs, prepare_text_job, .arguments = " jobs ");

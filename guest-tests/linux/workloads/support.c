@@ -9,8 +9,6 @@
 
 #include "workload.h"
 
-#define HUGE_PAGE (2UL << 20)
-
 /* In memory, so that a host's disk does not come into a comparison with a guest. */
 char *temporary_name(void)
 {
@@ -30,9 +28,12 @@ int temporary_file(void)
 
 char *map_pages(size_t bytes, bool huge)
 {
-	char *start = mmap(NULL, bytes + (huge ? HUGE_PAGE : 0), PROT_READ | PROT_WRITE,
-			   MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	char *start;
 
+	if (huge)
+		bytes += -bytes % HUGE_PAGE;
+	start = mmap(NULL, bytes + (huge ? HUGE_PAGE : 0), PROT_READ | PROT_WRITE,
+		     MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	if (start == MAP_FAILED)
 		err(1, "cannot map %zu bytes", bytes);
 	if (huge)

@@ -7,7 +7,7 @@
 #include <sys/types.h>
 
 #define PAGE 4096
-#define LENGTH(array) (sizeof(array) / sizeof(*(array)))
+#define HUGE_PAGE (2L << 20)
 
 struct workload {
 	const char *name;

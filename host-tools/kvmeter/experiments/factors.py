@@ -84,6 +84,11 @@ def _switch(parameter: str) -> Callable[[str], Setup]:
     return lambda level: kernel_switch(parameter, int(_is_on(level)))
 
 
+def _iret(level: str) -> Setup:
+    # FRED has neither SYSRET nor IRET, whatever the switch says.
+    return _switch("force_iret")(level) + Setup(expected=(("flags.fred", "0"),))
+
+
 def _copy_cutoff(level: str) -> Setup:
     # With FSRM the kernel has no cut-off, so every level goes without.
     return kernel_switch("copy_cutoff", _number(level, 4096)) + _feature("fsrm")("off")
@@ -100,7 +105,7 @@ BUILT_IN = {
     "pti": BuiltIn(_pti, True),
     "extra_cr3_writes": BuiltIn(lambda n: kernel_switch("extra_cr3_writes", _number(n, 64)), True),
     "trampoline": BuiltIn(_switch("trampoline"), False),
-    "iret": BuiltIn(_switch("force_iret"), True),
+    "iret": BuiltIn(_iret, True),
     "host_iret": BuiltIn(lambda level: Setup(host_iret=_is_on(level)), True),
     "fast_path": BuiltIn(_switch("fast_path"), False),
     "hardened_usercopy": BuiltIn(_switch("hardened_usercopy"), False),

@@ -53,6 +53,6 @@ SYM_CODE_START_LOCAL(kvmeter_syscall_fast_path)
 	movslq	ORIG_RAX(%rsp), %rsi
 	cmpl	$KVMETER_FAST_DECLINED, %eax
 	je	.Lcall_do_syscall_64
-	call	syscall_exit_to_user_mode
-	jmp	swapgs_restore_regs_and_return_to_usermode
+	call	kvmeter_finish_syscall
+	jmp	.Lchoose_sysret_or_iret
 SYM_CODE_END(kvmeter_syscall_fast_path)

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The C half of the system call fast path.  See kvmeter_fast_path.h. */
 #include <linux/entry-common.h>
+#include <linux/randomize_kstack.h>
 
 #include <asm/syscall.h>
 #include <asm/unistd.h>
@@ -62,9 +63,11 @@ __visible noinstr int kvmeter_fast_syscall(struct pt_regs *regs, int nr)
 	int left;
 
 	if (static_branch_unlikely(&kvmeter_force_iret) ||
-	    unlikely(!is_fast_call(nr) || has_syscall_work()))
+	    unlikely(!is_fast_call(nr) || has_syscall_work() ||
+		     regs->flags & X86_EFLAGS_TF))
 		return KVMETER_FAST_DECLINED;
 
+	add_random_kstack_offset();
 	kvmeter_extra_cr3_writes();
 	enter_from_user_mode(regs);
 

@@ -10,13 +10,14 @@
 
 /* What kvmeter_fast_syscall() leaves to do. */
 #define KVMETER_FAST_DONE	0	/* only SYSRET */
-#define KVMETER_FAST_EXIT_WORK	1	/* syscall_exit_to_user_mode() */
+#define KVMETER_FAST_EXIT_WORK	1	/* kvmeter_finish_syscall() */
 #define KVMETER_FAST_DECLINED	2	/* all of do_syscall_64() */
 
 #ifndef __ASSEMBLY__
 struct pt_regs;
 
 __visible int kvmeter_fast_syscall(struct pt_regs *regs, int nr);
+__visible bool kvmeter_finish_syscall(struct pt_regs *regs);
 #endif
 
 #endif

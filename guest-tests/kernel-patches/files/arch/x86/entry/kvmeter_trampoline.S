@@ -21,6 +21,8 @@ SYM_CODE_START_LOCAL(kvmeter_syscall_trampoline)
 
 	pushq	(%rdi)
 	movq	$kvmeter_syscall_landing, %rdi
+	/* Like the original, this comes before the entry mitigations. */
+	VALIDATE_UNRET_END
 	JMP_NOSPEC rdi
 SYM_CODE_END(kvmeter_syscall_trampoline)
 
