@@ -1,0 +1,92 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""kvmeter run, as a user runs it."""
+
+import csv
+import io
+
+import pytest
+from kvmeter.experiments.store import read_result
+from support import assert_refused, kvmeter
+
+
+def run(tmp_path, text, *options):
+    (tmp_path / "mine.toml").write_text(text)
+    return kvmeter("run", tmp_path / "mine.toml", "--quick", "--out", tmp_path / "out", *options)
+
+
+def values(result, workload, metric, *factors):
+    assert result.returncode == 0, result.stderr
+    return {
+        tuple(row[factor] for factor in factors): float(row["value"])
+        for row in csv.DictReader(io.StringIO(result.stdout))
+        if (row["workload"], row["metric"]) == (workload, metric)
+    }
+
+
+def test_pti_writes_cr3_twice_a_call_and_pcid_saves_the_flushes(tmp_path):
+    options = ("--quick", "--host", "amd", "--out", tmp_path / "out", "--format", "csv")
+    result = kvmeter("run", "pti", *options)
+    factors = ("pti", "pcid", "invpcid")
+    writes = values(result, "getppid", "cr3_writes_per_op", *factors)
+    noflush = values(result, "getppid", "cr3_writes_noflush_per_op", *factors)
+    invpcids = values(result, "unmap", "invpcid_per_op", *factors)
+    assert len(writes) == 5
+    for levels in writes:
+        pti, pcid, invpcid = (level == "on" for level in levels)
+        assert writes[levels] == pytest.approx(2 * pti, abs=0.1)
+        assert noflush[levels] == pytest.approx(2 * pti * pcid, abs=0.1)
+        # One when a write replaces the zero page, and one for the unmapping.
+        assert invpcids[levels] == pytest.approx(2 * pti * pcid * invpcid, abs=0.1)
+    assert "instructions" not in result.stdout
+    assert "cycles" not in result.stdout
+
+
+def test_both_sides_of_an_exit_in_the_intel_lab(tmp_path):
+    text = """
+        workloads = ["getppid", "port-exit", "compute"]
+        vary = "each-alone"
+        fixed = { pti = "off" }
+        factors = { side = ["guest", "host"], host_iret = ["off", "on"] }
+    """
+    assert run(tmp_path, text, "--host", "intel").returncode == 0
+    boots = read_result(tmp_path / "out").boots
+    timed = {tuple(boot.levels.values()): boot for boot in boots if boot.purpose == "time"}
+    least = {
+        (*levels, sample.workload): min(sample.batch_ticks)
+        * len(sample.batch_ticks)
+        // sample.operations
+        for levels, boot in timed.items()
+        for sample in boot.samples
+    }
+    assert {(boot.unit, boot.tsc_hz) for boot in timed.values()} == {("instructions", None)}
+    # The same program on the same kernel, and nothing in it exits.
+    for workload in ("getppid", "compute"):
+        assert least["host", "off", workload] == least["guest", "off", workload]
+        assert least["guest", "on", workload] == least["guest", "off", workload]
+    # An exit to QEMU is one system call in the host, and IRET's path is the shorter.
+    assert 10 < least["guest", "off", "port-exit"] - least["guest", "on", "port-exit"] < 30
+    calls, exits, _ = timed["guest", "on"].samples
+    assert exits.counters["exit_io"] == exits.operations
+    assert calls.counters["cr3_writes"] is None, "a timed boot never traps"
+
+
+def test_an_own_kernel_and_command_under_shadow_paging(tmp_path, stack):
+    text = """
+        workloads = ["calls"]
+        fixed = { pti = "on" }
+        factors = { paging = ["tdp", "shadow"] }
+        workload.calls = { command = "workload getppid 5000", operations = 5000 }
+    """
+    result = run(tmp_path, text, "--host", "amd", "--kernel", stack.kernel.image, "--format", "csv")
+    # Starting the command adds its own calls and faults.
+    for writes in values(result, "calls", "cr3_writes_per_op", "paging").values():
+        assert 2 < writes < 2.3
+    tdp, shadow = read_result(tmp_path / "out").boots
+    assert (tdp.observed["host.npt"], shadow.observed["host.npt"]) == ("Y", "N")
+    assert "kvmeter.stamps" not in tdp.observed
+
+
+def test_a_guest_that_is_not_as_asked_fails_the_run(tmp_path):
+    text = 'workloads = "getppid"\nfactors.pti = ["on", "off"]\nguest.append = "mitigations=off"'
+    assert_refused(run(tmp_path, text, "--host", "amd"), "pti=on", "runs without pti")
+    assert read_result(tmp_path / "out").boots == ()
