@@ -3,30 +3,9 @@
 
 from kvmeter.build.stack import Stack
 from kvmeter.counters.counting import count
+from kvmeter.selfcheck.known_counts import EVENTS_PER_ROUND, EXITS_PER_ROUND
 from support import ALL_TRAPS, PATIENCE, guest_spec
 
-# What one round of guest-tests/bare/counts.c does. vCPU n does n + 1 rounds.
-EVENTS_PER_ROUND = {
-    "cr3_writes": 101 + 71,
-    "cr3_writes_flush": 101,
-    "cr3_writes_noflush": 71,
-    "cr3_bit12_flips": 0,
-    "invpcid_address": 11,
-    "invpcid_context": 13,
-    "invpcid_all_global": 17,
-    "invpcid_all_nonglobal": 19,
-    "invlpg_insns": 23,
-}
-EXITS_PER_ROUND = {
-    "exit_cpuid": 29,
-    "exit_hypercall": 31,
-    "exit_io": 37,
-    "exit_msr_read": 41,
-    "exit_msr_write": 43,
-    "exit_cr0_write": 6,
-    "exit_cr4_write": 10,
-    "exit_other": 0,
-}
 # Outside its region, each vCPU writes CR3 once as it starts.
 AT_START = {"cr3_writes": 1, "cr3_writes_flush": 1}
 

@@ -4,7 +4,6 @@
 
 #include "timing.h"
 
-#define PTE_PRESENT_WRITABLE_USER 0x7
 #define LARGE_PAGE_SIZE (2ul << 20)
 #define MIB(count) ((u64)(count) << 20)
 
@@ -12,10 +11,6 @@
 #define WORKING_SET_START MIB(16)
 #define FRESH_START MIB(32)
 #define FRESH_END MIB(240)
-
-/* Above the identity map, each group has a slot of the PML4. */
-#define PML4_SLOT(slot) ((u64)(slot) << 39)
-#define PAGE_TABLE(name) static u64 name[512] __attribute__((aligned(PAGE_SIZE)))
 
 static inline void syscall(void)
 {

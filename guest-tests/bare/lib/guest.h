@@ -11,6 +11,11 @@
 #define REPEAT(count) for (u64 left = (count); left; left--)
 #define PRINTF(n) __attribute__((format(printf, n, n + 1)))
 
+/* Above the identity map, each test has a slot of the PML4. */
+#define PML4_SLOT(slot) ((u64)(slot) << 39)
+#define PAGE_TABLE(name) static u64 name[512] __attribute__((aligned(PAGE_SIZE)))
+#define PTE_PRESENT_WRITABLE_USER 0x7
+
 /* Each guest has one. What it returns is the exit code. */
 int main(void);
 

@@ -2,7 +2,8 @@
 """The options that choose sources, a host and a guest."""
 
 import shlex
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
@@ -36,8 +37,17 @@ build_options = option_group(
 )
 
 
-def _host(stack: Stack, host: str, kvm: str | None, kvm_param: tuple[str, ...]) -> HostChoice:
-    return HostChoice(stack, host, KvmChoice(kvm, parse_parameters(kvm_param)))
+def _host(
+    stack: Stack, host: str, kvm: str | None, kvm_param: tuple[str, ...], qemu_binary: str | None
+) -> HostChoice:
+    choice = HostChoice(stack, host, KvmChoice(kvm, parse_parameters(kvm_param)))
+    if qemu_binary is None:
+        return choice
+    if not (found := shutil.which(qemu_binary)):
+        raise KvmeterError(f"--qemu-binary {qemu_binary}: there is no such program")
+    if host not in ("auto", "native"):
+        raise KvmeterError("--qemu-binary is for this machine: a lab brings its own QEMU")
+    return replace(choice, host="native", qemu_binary=Path(found).absolute())
 
 
 def host_options(command: Command) -> Command:
@@ -60,6 +70,11 @@ def host_options(command: Command) -> Command:
             multiple=True,
             metavar="NAME=VALUE",
             help="A parameter of KVM's modules, such as ept=0. Repeatable.",
+        ),
+        click.option(
+            "--qemu-binary",
+            metavar="PROGRAM",
+            help="An installed, patched QEMU, so that none is built. Means --host native.",
         ),
     )
     return build_options(own(command))

@@ -13,11 +13,12 @@ import click
 
 from kvmeter.errors import KvmeterError, unknown_name
 from kvmeter.progress import show_progress
+from kvmeter.version import VERSION
 
 _COMMANDS = (
     *("doctor", "stat", "top", "export", "trap", "cpuid"),
     *("run", "report", "compare", "estimate", "count", "launch", "test", "bench"),
-    *("build", "lab", "patches"),
+    *("build", "selfcheck", "lab", "patches", "completion"),
 )
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -42,7 +43,7 @@ class _LazyGroup(click.Group):
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="kvmeter", message="kvmeter %(version)s")
+@click.version_option(VERSION, message="kvmeter %(version)s")
 def kvmeter() -> None:
     """Count a KVM guest's exits, CR3 writes and INVPCIDs.
 

@@ -3,6 +3,7 @@ import time
 from pathlib import Path
 
 import click
+from click.shell_completion import CompletionItem
 
 from kvmeter.cli.host_options import host_options
 from kvmeter.cli.options import PATH, rows_format_option, timeout_option
@@ -33,6 +34,11 @@ def _list(context: click.Context, _option: object, wanted: bool) -> None:
         context.exit()
 
 
+def _complete(_context: object, _argument: object, start: str) -> list[CompletionItem]:
+    names = [CompletionItem(name) for name in (*BUILT_IN, "all") if name.startswith(start)]
+    return names or [CompletionItem(start, type="file")]
+
+
 def _run_all(
     experiments: list[Experiment], choice: HostChoice, out: Path, options: RunOptions
 ) -> list[Result]:
@@ -55,7 +61,7 @@ def _run_all(
 
 
 @click.command("run")
-@click.argument("name", metavar="EXPERIMENT")
+@click.argument("name", metavar="EXPERIMENT", shell_complete=_complete)
 @click.option(
     "--list", is_flag=True, is_eager=True, expose_value=False, callback=_list, help="Name ours."
 )

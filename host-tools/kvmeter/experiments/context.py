@@ -3,13 +3,13 @@
 
 import os
 from collections.abc import Iterable
-from importlib.metadata import version
 from pathlib import Path
 
 from kvmeter.build.cache import content_key, read_tree
 from kvmeter.experiments.definition import Experiment
 from kvmeter.experiments.sites import Placed, Sites
 from kvmeter.experiments.station import Station
+from kvmeter.version import VERSION
 
 
 def _joined(texts: Iterable[str]) -> str:
@@ -30,7 +30,7 @@ def gather_context(experiment: Experiment, sites: Sites, station: Station) -> di
     guests = [setup for setup, _ in placed if not setup.on_host]
     stack = placed[0][1].stack
     context = {
-        "kvmeter": version("kvmeter"),
+        "kvmeter": VERSION,
         "experiment file": content_key(experiment.text),
         "counted on": _hosts(sites.counting),
         "timed on": _hosts(sites.timing),
@@ -43,7 +43,9 @@ def gather_context(experiment: Experiment, sites: Sites, station: Station) -> di
         "workload files": _hashes(file for each in experiment.workloads for file in each.files),
         "own guest kernel": _hashes(setup.kernel for setup in guests if setup.kernel),
     }
-    if guests:
+    if guests and (own_qemu := placed[0][1].qemu_binary):
+        context["QEMU"] = _hashes([own_qemu])
+    elif guests:
         context["QEMU"] = f"{stack.pristine_qemu.release}, patches {stack.qemu_queue.key}"
     if not all(setup.kernel for setup in guests):
         kernel = stack.with_switches.kernel

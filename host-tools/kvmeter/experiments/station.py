@@ -46,7 +46,7 @@ class Station(ExitStack):
             self.host = self.enter_context(open_host(choice, memory_mib=self._memory_mib))
         else:
             # It need not be able to run a guest.
-            self.host = NativeHost(choice.stack)
+            self.host = NativeHost(choice.stack, choice.qemu_binary)
         self.directory = self.enter_context(self.host.workspace())
         self._present.clear()
         self.install(choice.stack.linux_programs / "bin/describe-system")
@@ -81,8 +81,11 @@ class Station(ExitStack):
         return parse_observed(self.shell("describe-system"))
 
     def host_iret_obstacle(self) -> str | None:
-        if "kvmeter.force_iret" not in self.describe():
+        observed = self.describe()
+        if "kvmeter.force_iret" not in observed:
             return "its kernel lacks guest-tests/kernel-patches"
+        if "fred" in observed["flags"].split():
+            return "it uses FRED"
         return self.shell(f"[ -w {_FORCE_IRET} ] || echo only root can switch that").strip() or None
 
     @contextmanager

@@ -27,6 +27,8 @@ class HostChoice:
     kvm: KvmChoice = field(default_factory=KvmChoice)
     # Whether "auto" should pass over a machine with a stock KVM, unless that is asked for.
     needs_patches: bool = True
+    # For this machine: a patched QEMU that is installed, in place of one that kvmeter builds.
+    qemu_binary: Path | None = None
     # For a lab: whether its own kernel has the guest series, and more arguments for that kernel.
     switches: bool = False
     kernel_arguments: tuple[str, ...] = ()
@@ -74,7 +76,7 @@ def open_host(
     """A host with room for a guest. A spinning vCPU can hang a lab that has fewer CPUs."""
     kind = choice.resolve()
     if kind == "native":
-        yield NativeHost(choice.stack)
+        yield NativeHost(choice.stack, choice.qemu_binary)
         return
     spec = standard_lab(choice.stack, kind)
     spec = replace(spec, cpus=cpus, memory_mib=memory_mib + LAB_MIB, programs=programs)

@@ -55,14 +55,15 @@ def native_obstacle(kvm: KvmChoice) -> str | None:
 
 
 class NativeHost(Host):
-    def __init__(self, stack: Stack) -> None:
+    def __init__(self, stack: Stack, qemu_binary: Path | None = None) -> None:
         self.info = this_machine()
         self.patience = 30
         self._stack = stack
+        self._qemu_binary = qemu_binary
 
     @property
     def qemu(self) -> str:
-        return str(self._stack.qemu_program)
+        return str(self._qemu_binary or self._stack.qemu_program)
 
     @contextmanager
     def workspace(self) -> Iterator[PurePosixPath]:

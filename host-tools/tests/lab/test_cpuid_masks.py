@@ -7,22 +7,15 @@ import pytest
 from kvmeter.counters.counting import count
 from kvmeter.counters.qmp_source import QmpSource
 from kvmeter.errors import KvmeterError
+from kvmeter.selfcheck.masks import FAULTS, last_report
 from kvmeter.vm import control, names
 from kvmeter.vm.guest import start_guest
 from kvmeter.vm.qmp import RefusedError
 from support import PATIENCE, guest_spec, hmp, in_labs, load_kvm, plug_vcpu, wait_for
 
-FAULTS = dict.fromkeys(["pcid", "smep", "smap", "fsgsbase", "umip", "pku"], "#GP")
-FAULTS["invpcid"] = "#UD"
 # Bochs's Broadwell has no protection keys.
 ENFORCED = {"intel": [name for name in FAULTS if name != "pku"], "amd": list(FAULTS)}
 WORKS = ("1", "ok")
-
-
-def last_report(console):
-    """(bit, outcome) by CPU and feature. Later boots replace earlier ones."""
-    lines = re.findall(r"INFO: cpu(\d) (\S+) cpuid=(\d) use=(\S+)\n", console)
-    return {(int(cpu), name): (bit, outcome) for cpu, name, bit, outcome in lines}
 
 
 def boot_with(guest, mask):

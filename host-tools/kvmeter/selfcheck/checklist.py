@@ -1,0 +1,67 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Run every check, and describe the machine without naming it."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from kvmeter.errors import KvmeterError
+from kvmeter.hosts.base import Host
+from kvmeter.progress import log
+from kvmeter.selfcheck.known_counts import check_counts
+from kvmeter.selfcheck.masks import check_masks
+from kvmeter.selfcheck.outcome import Outcome, Rig, Verdict
+from kvmeter.selfcheck.stale_tlb import check_tlb
+from kvmeter.vm.guest import QemuRefusedError
+from kvmeter.vm.names import EVENTS
+
+CHECKS: dict[str, Callable[[Rig, str], Outcome]] = {
+    "counts-trapped": partial(check_counts, traps=EVENTS),
+    "counts-untrapped": partial(check_counts, traps=()),
+    "masks": check_masks,
+    "tlb-untrapped": partial(check_tlb, traps=()),
+    "tlb-invpcid-trapped": partial(check_tlb, traps=("invpcid",)),
+    "tlb-all-trapped": partial(check_tlb, traps=EVENTS),
+}
+_WARNINGS = "/sys/kernel/warn_count"
+
+
+def _output(host: Host, script: str) -> str:
+    return host.run(["sh", "-c", script]).stdout.decode(errors="replace").strip()
+
+
+def describe_machine(host: Host) -> dict[str, str]:
+    cpu = _output(host, "sed '/^$/q' /proc/cpuinfo").splitlines()
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in cpu)}
+    wanted = ("model name", "cpu family", "model", "stepping", "microcode", "flags", "vmx flags")
+    parameters = _output(host, "cd /sys/module && grep -s . kvm*/parameters/*")
+    return {
+        **{key.replace(" ", "_"): fields[key] for key in wanted if key in fields},
+        "kernel": _output(host, "uname -r"),
+        "qemu": host.run([host.qemu, "--version"]).stdout.decode().partition("\n")[0],
+        "kvm_parameters": " ".join(parameters.replace("/parameters/", ".").split()).replace(
+            ":", "="
+        ),
+    }
+
+
+def _warnings(before: str, after: str) -> Outcome:
+    name = "host-warnings"
+    if not before:
+        return Outcome(name, Verdict.SKIP, f"this kernel has no {_WARNINGS}")
+    if after != before:
+        detail = f"the kernel's count of warnings went from {before} to {after}: send dmesg too"
+        return Outcome(name, Verdict.FAIL, detail)
+    return Outcome(name, Verdict.PASS, "none")
+
+
+def run_checks(rig: Rig) -> Iterator[Outcome]:
+    before = _output(rig.host, f"cat {_WARNINGS}")
+    for name, check in CHECKS.items():
+        log.info("Checking %s", name)
+        try:
+            yield check(rig, name)
+        except QemuRefusedError:
+            raise
+        except KvmeterError as error:
+            yield Outcome(name, Verdict.FAIL, str(error), error.evidence)
+    yield _warnings(before, _output(rig.host, f"cat {_WARNINGS}"))
