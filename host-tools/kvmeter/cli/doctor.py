@@ -7,7 +7,7 @@ import click
 
 from kvmeter.analysis.diagnosis.rules import Diagnosis, diagnose
 from kvmeter.cli.options import PATH, Decorator, format_option, option_group, seconds
-from kvmeter.cli.vm_options import perf_option, selection_options
+from kvmeter.cli.vm_options import perf_policy, selection_options
 from kvmeter.counters.live import Reading, Selection, Vm
 from kvmeter.counters.readings import in_parallel
 from kvmeter.counters.reason_codes import Vendor
@@ -112,7 +112,11 @@ def _write_experiment(path: Path, diagnoses: Sequence[Diagnosis]) -> None:
 @click.option(
     "--interval", type=seconds, default=3, metavar="SECONDS", help="How long to watch a VM [3]."
 )
-@perf_option
+@click.option(
+    "--perf/--no-perf",
+    default=None,
+    help="Trace exits with perf, which sees ports and addresses but slows each exit [for one VM].",
+)
 @click.option(
     "--experiment",
     type=PATH,
@@ -141,7 +145,9 @@ def command(
     if selection:
         if len(cases) > 1:
             raise click.UsageError("the files are about several VMs: give only this one's")
-        cases, failures = _running_cases(selection, cases[0], interval, perf)
+        cases, failures = _running_cases(
+            selection, cases[0], interval, perf_policy(perf, selection)
+        )
     diagnoses = [diagnose(case) for case in cases]
     if experiment:
         _write_experiment(experiment, diagnoses)

@@ -130,7 +130,7 @@ def _flags(paste: Paste, field: _Field) -> CpuInfo:
         "A flag that was lost would look absent."
     )
     notes = (doubt,) if unfinished or stops_early else ()
-    return CpuInfo(paste.name, flags=frozenset(words), notes=notes)
+    return CpuInfo(paste.name, flags=frozenset(filter(_WORDS.fullmatch, words)), notes=notes)
 
 
 def _meltdown(name: str, state: str) -> CpuInfo:

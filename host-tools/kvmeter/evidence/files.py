@@ -16,6 +16,7 @@ from kvmeter.evidence.paste import Paste, excerpt, read_paste
 from kvmeter.evidence.perf_report import join_tables, read_perf_tables
 from kvmeter.evidence.proxmox import read_proxmox
 from kvmeter.evidence.qemu_command import read_qemu_commands
+from kvmeter.evidence.recorded import read_recording
 from kvmeter.evidence.vcpu_stats import Totals, read_totals, subtract_readings
 
 _REFUSAL = re.compile(
@@ -48,6 +49,8 @@ def _seconds_waited(paste: Paste) -> float | None:
 
 
 def _refuse(paste: Paste) -> Exception:
+    if any('"vcpus"' in line.text for line in paste.output):
+        return paste.error("this is kvmeter's JSON: give a file from `kvmeter stat --record`")
     for line in paste.output:
         if _REFUSAL.search(line.text):
             return paste.error(
@@ -69,6 +72,9 @@ def parse_activities(
     readings: list[Totals] = []
     others: list[Activity] = []
     for paste in pastes:
+        if recorded := read_recording(paste):
+            others += recorded
+            continue
         waited = seconds or _seconds_waited(paste)
         found = read_perf_tables(paste, vendor), read_totals(paste), read_kvm_stat(paste, vendor)
         if not any(found):

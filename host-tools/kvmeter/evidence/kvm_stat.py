@@ -53,7 +53,10 @@ def _log_rows(paste: Paste) -> tuple[list[str], list[tuple[Line, datetime | None
         if not all(word.isdecimal() and len(word) <= 20 for word in words):
             if not rows and _is_heading(words):
                 names += [word for word in words if word != "timestamp"]
-        elif names:
+            elif any(map(_TELLING.match, names)) and (time or words[0][0].isdecimal()):
+                cause = "is not a time and whole numbers, as kvm_stat writes them"
+                raise paste.error(f"{excerpt(line.text)} {cause}", line)
+        elif names and words:
             if time or not rows or len(rows[-1][2]) >= len(names):
                 rows.append((line, _moment(paste, line, time), []))
             rows[-1][2].extend(map(int, words))

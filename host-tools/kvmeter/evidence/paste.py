@@ -4,7 +4,6 @@
 import json
 import re
 import sys
-import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +13,8 @@ LIMIT_MIB = 8
 STANDARD_INPUT = Path("-")
 
 _INVISIBLE = re.compile(r"\x1b\[[0-9;?]{0,30}[A-Za-z]|[\ufeff\u200b]")
-_PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2212\0", "''\"\"--- ")
+# What web pages and word processors make of quotes, dashes and spaces; and /proc's separator.
+_PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2212\xa0\u202f\0", "''\"\"---   ")
 _QUOTING = re.compile(r"(?: {0,8}> ?)*")
 _FENCE = re.compile(r"^ *(?:```|~~~)(?:[\w-]*$)?|```$|\[/?(?:code|quote)(?:=[^\]]{0,40})?\]", re.I)
 _PROMPT = re.compile(
@@ -71,7 +71,7 @@ def parse_paste(name: str, content: bytes) -> Paste:
     if content.startswith(b"PERFILE"):
         raise KvmeterError(f"{name} is perf's raw data: give the output of `perf kvm stat report`")
     text = content.decode(json.detect_encoding(content), errors="replace")
-    text = _INVISIBLE.sub("", unicodedata.normalize("NFKC", text)).translate(_PLAIN)
+    text = _INVISIBLE.sub("", text.replace("\u2026", "...")).translate(_PLAIN)
     texts = re.split(r"\r{0,2}\n|\r", text)
     lines = (_line(number, text) for number, text in enumerate(texts, 1) if text)
     kept = tuple(line for line in lines if line.text.strip())

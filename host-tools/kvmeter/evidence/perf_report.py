@@ -14,14 +14,14 @@ from kvmeter.evidence.paste import Line, Paste, excerpt
 _COUNT = r"\d{1,20}|\d{1,3}(?:[.,']\d{3}){1,6}"
 _DECIMAL = r"\d{1,18}(?:[.,]\d{1,2})?"
 _PERCENT = r"(?:\d{1,3}(?:[.,]\d{1,2})?|-?nan) ?%"
-_MICROSECONDS = rf"({_DECIMAL}) ?[uμ]s"
+_MICROSECONDS = rf"({_DECIMAL}) ?[u\xb5\u03bc]s"
 _START = (
     rf"(?P<name>[\w:]{{1,60}}(?: excp| FAILED_VMENTRY)?) (?P<count>{_COUNT}) (?P<share>{_PERCENT})"
 )
 # The oldest perf has no shortest and longest time.
 _TEXT_ROW = re.compile(
     rf"{_START} {_PERCENT} (?P<range>{_MICROSECONDS} {_MICROSECONDS} )?"
-    rf"(?P<mean>{_DECIMAL}) ?[uμ]s(?: \( ?\+- ?{_PERCENT} ?\))?"
+    rf"(?P<mean>{_DECIMAL}) ?[u\xb5\u03bc]s(?: \( ?\+- ?{_PERCENT} ?\))?"
 )
 # What a newer perf shows on a terminal, unless with --stdio.
 _BROWSER_ROW = re.compile(rf"{_START} (?P<ns>{_COUNT}) {_PERCENT}(?: (?:{_COUNT})){{1,3}}")

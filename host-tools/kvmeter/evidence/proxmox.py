@@ -24,7 +24,7 @@ def _current_settings(paste: Paste) -> tuple[dict[str, str], bool]:
         if match := _SETTING.fullmatch(text):
             if match[1] in settings and match[1] in _TELLING_KEYS:
                 raise paste.error(f"`{match[1]}` is set twice: give one VM in each file", line)
-            settings[match[1]] = match[2]
+            settings[match[1]] = match[2].strip("\"'")
         elif settings and not text.startswith("#"):
             key = next(reversed(settings))
             if key == "args" or (key == "cpu" and "," in settings[key]):
@@ -59,7 +59,7 @@ def read_proxmox(paste: Paste) -> list[VmConfig]:
     cores, sockets = (whole_number(settings.get(key)) or 1 for key in ("cores", "sockets"))
     config = VmConfig(
         paste.name,
-        name=settings.get("name"),
+        name=settings.get("name") or None,
         uses_kvm=not emulated,
         emulated_because="the VM has `kvm: 0`" if emulated else None,
         model=model,

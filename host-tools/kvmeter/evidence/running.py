@@ -59,6 +59,7 @@ def _watch(vm: Vm, seconds: float, perf: bool | None) -> Activity:
     activity = from_snapshot(f"{vm.name} ({' and '.join(snapshot.sources)})", snapshot, vm.name)
     unseen = [names.UNSEEN[key] for key in snapshot.unseen if key in ("reasons", "addresses")]
     note = f"Not seen through {' and '.join(snapshot.sources)}: {'; '.join(unseen)}."
+    note += " Add --perf." if perf is False else ""
     return replace(activity, notes=(*activity.notes, *([note] if unseen else [])))
 
 

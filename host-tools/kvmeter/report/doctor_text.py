@@ -14,6 +14,7 @@ from kvmeter.report.terminal import print_table, print_text
 
 _LABEL_WIDTH = 14
 _TOP_REASONS = 8
+_TOP_SAMPLES = 2
 _NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
@@ -108,8 +109,11 @@ def _print_diagnosis(diagnosis: Diagnosis) -> None:
         print_text("No findings.\n")
     if diagnosis.flag_difference:
         _print_difference(diagnosis.flag_difference)
-    for activity in diagnosis.case.activities:
+    activities = sorted(diagnosis.case.activities, key=lambda activity: -(activity.exits or 0))
+    for activity in activities[:_TOP_SAMPLES]:
         _print_activity(activity)
+    if len(activities) > _TOP_SAMPLES:
+        print_text(f"These are the busiest of {len(activities):,} samples. All were judged.\n")
     if diagnosis.notes:
         print_text("Notes")
     for note in diagnosis.notes:

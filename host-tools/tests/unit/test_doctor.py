@@ -12,6 +12,10 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 from kvmeter.cli.doctor import command
+from kvmeter.counters.readings import Reading
+from kvmeter.counters.recording import recorder
+from kvmeter.counters.snapshot import Access, AccessKind, Snapshot, VcpuCounters
+from kvmeter.hosts.info import UNKNOWN_HOST
 from support import assert_refused, kvmeter
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "doctor"
@@ -284,6 +288,24 @@ def test_one_stormy_vcpu_among_idle_ones_and_other_vms(doctor):
     assert {finding["vm"] for finding in answer.json["findings"]} == {"desk"}
     assert "Those of vCPU 1 lasted 30 us" in answer.text
     assert "== calm == No findings." in answer.text
+
+
+def test_one_stormy_reading_in_a_recording(doctor, tmp_path):
+    def reading(reads):
+        stats = {"exits": reads + 900, "exit_tdp_misconfig": reads, "exit_msr_write": 900}
+        hpet = Access(AccessKind.MMIO, 0xFED000F0, False, reads, reads * 4000)
+        vcpus = (VcpuCounters(0, stats, accesses=(hpet,)),)
+        return Reading("web", Snapshot(UNKNOWN_HOST, vcpus, "epoch", None, 2 * 10**9))
+
+    with recorder(tmp_path / "recording", overwrite=False) as record:
+        for each in (reading(3), Reading("web", error="it restarted"), reading(50_000), reading(3)):
+            record(each)
+    answer = doctor(exits=tmp_path / "recording")
+    finding = answer["slow-clocksource"]
+    assert (answer.ids, finding["vm"]) == (["slow-clocksource"], "web")
+    assert "reading 3: 50,000 MMIO accesses to the HPET" in finding["evidence"][0]
+    assert finding["estimated_gain"].startswith("Up to 10.0% of a CPU")
+    assert "it restarted" in answer.notes
 
 
 def test_two_flag_lists(tmp_path):

@@ -350,6 +350,7 @@ def test_minus_beats_plus_as_in_qemu():
         (activities, fixture("short-halts.perf").replace("47.52", "47,520"), "line 8"),
         (activities, fixture("short-halts.query-stats")[:-30], "cut short"),
         (activities, fixture("faults.kvm_stat.csv")[:-12], "3 numbers for 5"),
+        (activities, fixture("faults.kvm_stat.csv").replace("280", "n/a"), "line 3"),
         (activities, "Domain: 'a'\n  vcpu.0.time=5\n", "libvirt 8.9"),
         (activities, "    pages_4k (instant): 7\n", "info stats vcpu"),
         (activities, fixture("qemu.sh"), "found no output of"),

@@ -32,6 +32,8 @@ def _check_activity(activity: Activity) -> Iterator[Remark]:
             "CR0 writes: as a rule a hardened kernel that toggles CR0.WP. They have nothing to do "
             "with PTI. On Intel with EPT, Linux 6.4 and newer let a guest do that without an exit."
         )
+    if activity.exits == 0:
+        yield f"{activity.origin} shows no exits at all: the VM was paused, or fast asleep."
     if activity.since_boot:
         yield (
             f"{activity.origin} has totals since the VM started, in which a recent storm drowns. "

@@ -79,6 +79,10 @@ def _gain(share_of_cpu: float) -> str:
     )
 
 
+def _pcid_gain() -> str:
+    return _gain(cost_model.pcid_gain(_ENTRIES_PER_SECOND))
+
+
 def _conditions(*conditions: str | None) -> str | None:
     return " ".join(filter(None, conditions)) or None
 
@@ -112,7 +116,7 @@ def _without_pcid(case: Case, pti: _Isolation) -> Finding:
             "Its CPU has no pcid. PTI makes no exits, so tools that count exits miss this.",
             *_set_but_unseen(case, "pcid"),
         ),
-        estimated_gain=_gain(cost_model.pcid_gain(_ENTRIES_PER_SECOND)),
+        estimated_gain=_pcid_gain(),
         condition=_conditions(pti.assumption, _if_host_has(case, flags) if possible else None),
         advice=advice
         if possible
@@ -127,6 +131,13 @@ def _without_pcid(case: Case, pti: _Isolation) -> Finding:
 def _without_invpcid(case: Case, pti: _Isolation) -> Remark:
     if case.hosts_have("invpcid") is False:
         return "The guest runs PTI with PCID, which is the best that this host's processor can do."
+    if case.windows:
+        gain = f"Windows uses PCID only together with INVPCID. {_pcid_gain()}"
+    else:
+        gain = (
+            "Nothing for a plain system call. For work that often unmaps memory, one refill of "
+            "the TLB each time: likely a few percent at most."
+        )
     return Finding(
         id="pcid-without-invpcid",
         title="The guest has PCID for its PTI, but not INVPCID",
@@ -135,8 +146,7 @@ def _without_invpcid(case: Case, pti: _Isolation) -> Remark:
             "It has pcid and no invpcid, so to drop one page from a process's TLB it drops all.",
             *_set_but_unseen(case, "invpcid"),
         ),
-        estimated_gain="Nothing for a plain system call. For work that often unmaps memory, one "
-        "refill of the TLB each time: likely a few percent at most.",
+        estimated_gain=gain,
         condition=_conditions(pti.assumption, _if_host_has(case, ["invpcid"])),
         advice=("Give the guest invpcid.", COLD_RESTART),
         settings=add_cpu_flags(case.config, ["invpcid"]),

@@ -10,6 +10,8 @@ from kvmeter.evidence.case import Case
 
 # In the order of their findings.
 _RULES = (acceleration.check, pti.check, timers.check, halts.check, memory.check, blind_spots.check)
+# A long recording may show the same thing in every reading.
+_MOST_EVIDENCE = 8
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,6 @@ def diagnose(case: Case) -> Diagnosis:
         else:
             first = findings.get(remark.id, remark)
             evidence = tuple(dict.fromkeys(first.evidence + remark.evidence))
-            findings[remark.id] = replace(first, evidence=evidence)
+            findings[remark.id] = replace(first, evidence=evidence[:_MOST_EVIDENCE])
     difference = compare(*case.guests) if len(case.guests) == 2 else None
     return Diagnosis(case, tuple(findings.values()), tuple(dict.fromkeys(notes)), difference)
