@@ -8,6 +8,7 @@ from kvmeter.errors import KvmeterError
 from kvmeter.evidence.activity import Activity
 from kvmeter.evidence.config import VmConfig
 from kvmeter.evidence.cpu_info import CpuInfo
+from kvmeter.hosts.info import HostInfo
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,11 @@ def _of_all(answers: Sequence[bool | None]) -> bool | None:
     return True if answers and None not in answers else None
 
 
+def _emulated(host: HostInfo) -> HostInfo:
+    """Pasted times do not say that they are an emulator's, but the host's CPU does."""
+    return replace(host, emulated=True, virtual=True)
+
+
 def sort_into_cases(
     guests: Sequence[CpuInfo],
     hosts: Sequence[CpuInfo],
@@ -73,6 +79,8 @@ def sort_into_cases(
             f"--guest-info describes {len(guests)} different CPUs, the third in "
             f"{guests[2].origin}: give one guest, or two to compare"
         )
+    if any(host.emulated for host in hosts):
+        activities = [replace(activity, host=_emulated(activity.host)) for activity in activities]
     shared = Case(hosts=tuple(hosts))
     watched = list(dict.fromkeys(activity.vm for activity in activities if activity.vm))
     configured = [config.name for config in configs]

@@ -108,8 +108,8 @@ def _checked(paste: Paste, totals: Totals) -> Totals:
     first = totals.vcpus[0]
     if first.counter("exits") is None and not first.exit_reasons:
         raise paste.error(
-            "it has no whole number for `exits`: it is cut short, or has the VM's counters in place of "
-            'its vCPUs\' (use `info stats vcpu`, or the target "vcpu")'
+            "it has no whole number for `exits`: it is cut short, or has the VM's counters "
+            'in place of its vCPUs\' (use `info stats vcpu`, or the target "vcpu")'
         )
     for vcpu in totals.vcpus:
         if len(vcpu.stats) < len(first.stats):

@@ -119,6 +119,7 @@ def test_on_the_host_itself(stock_lab):
         answer = answer_of(kvmeter_in(stock_lab, "doctor", *arguments, "--timeout", PATIENCE))
     assert list(answer["findings"])[:2] == ["pti-on-immune-host", "pti-without-pcid"]
     (sample,) = answer["samples"]
+    assert sample["mmio"]["0xfed000f0"] > sample["exits"] / 2
     is_storm = sample["mmio"]["0xfed000f0"] >= max(500, 1000 * sample["seconds"])
     assert ("slow-clocksource" in answer["findings"]) == is_storm
 

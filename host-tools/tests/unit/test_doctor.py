@@ -267,6 +267,13 @@ def test_faults_on_a_host_that_is_a_guest(doctor):
         assert ("itself a guest" in answer.text) == nested
 
 
+def test_an_emulators_time_is_no_gain(doctor):
+    host = cpu("svm", "model name : QEMU TCG CPU version 2.5+\n")
+    finding = doctor(exits=FIXTURES / "short-halts.perf", host_info=host)["short-halt-storm"]
+    assert "48 us of emulated time" in finding["evidence"][1]
+    assert "a lab cannot time it" in finding["estimated_gain"]
+
+
 def test_cr_access_is_cr0(doctor):
     answer = doctor(exits=perf({"CR_ACCESS": (700_000, 1), **IDLE}))
     assert (answer.ids, "CR0.WP" in answer.notes) == ([], True)

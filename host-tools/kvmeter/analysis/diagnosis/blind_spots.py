@@ -47,9 +47,12 @@ def _check_activity(activity: Activity) -> Iterator[Remark]:
 
 
 def check(case: Case) -> Iterator[Remark]:
-    for part in (*case.guests, *case.hosts, *filter(None, [case.config]), *case.activities):
-        yield from part.notes
+    for cpu in (*case.guests, *case.hosts):
+        yield from cpu.notes
+    if case.config:
+        yield from case.config.notes
     for activity in case.activities:
+        yield from activity.notes
         yield from _check_activity(activity)
     for guest in case.guests:
         if not guest.virtual and (guest.has("vmx") or guest.has("svm")):
