@@ -15,6 +15,7 @@ from kvmeter.cli.doctor import command
 from kvmeter.counters.readings import Reading
 from kvmeter.counters.recording import recorder
 from kvmeter.counters.snapshot import Access, AccessKind, Snapshot, VcpuCounters
+from kvmeter.experiments.definition import load_experiment
 from kvmeter.hosts.info import UNKNOWN_HOST
 from support import assert_refused, kvmeter
 
@@ -330,6 +331,7 @@ def test_two_flag_lists(tmp_path):
     words = " ".join(result.stdout.split())
     assert "arch_perfmon flush_l1d md_clear sse4_2" in words
     assert "removes protection: flush-l1d (L1TF and MMIO stale data); md-clear (MDS" in words
+    assert len(load_experiment(str(path)).design.factors) == 3
     factors = tomllib.loads(path.read_text())["factors"]
     assert [factor["off"]["cpu"] for factor in factors.values()] == [
         "-flush-l1d",

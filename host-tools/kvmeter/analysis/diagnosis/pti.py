@@ -58,9 +58,7 @@ def _inferred(case: Case) -> _Isolation | None:
         if (activity.pti_switches or 0) >= _MANY_SWITCHES:
             evidence = f"{activity.origin}: {activity.pti_switches:,} CR3 writes were those of PTI."
             return _Isolation(evidence, *flags)
-    if config.uses_kvm is False or config.offers("rdctl-no") is not False:
-        return None
-    if _guest_vendor(case) != "intel":
+    if config.offers("rdctl-no") is not False or _guest_vendor(case) != "intel":
         return None
     return _Isolation(
         f"{config.origin}: the guest sees an Intel CPU without rdctl-no, "
@@ -206,6 +204,8 @@ def check(case: Case) -> Iterator[Remark]:
         if guest.pti:
             yield from _check_guest(case, _seen(case, guest))
     if telling or any(guest.meltdown_immune for guest in case.guests):
+        return
+    if case.config and case.config.uses_kvm is False:
         return
     if inferred := _inferred(case):
         yield from _check_guest(case, inferred)
