@@ -81,7 +81,8 @@ def test_an_installed_kvmeter_works_by_itself(tmp_path, way):
 )
 def test_completion_in_bash(tmp_path, line, expected):
     script = (
-        f'PATH={Path(KVMETER).parent}:$PATH; eval "$(kvmeter completion bash)"; COMP_WORDS=({line});'
+        f'PATH={Path(KVMETER).parent}:$PATH; eval "$(kvmeter completion bash)";'
+        f"COMP_WORDS=({line});"
         f'COMP_CWORD={line.count(" ")}; _kvmeter_completion kvmeter; echo "${{COMPREPLY[@]}}"'
     )
     assert run("bash", "-c", script, cwd=tmp_path).split() == [expected]
