@@ -8,7 +8,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/io.h>
+#include <termios.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "marker.h"
 #include "workload.h"
@@ -108,6 +110,8 @@ static void run_batches(const struct workload *workload, long count, long batche
 			const char *region, unsigned long long *ticks)
 {
 	if (region) {
+		/* What a serial console has yet to send would be counted. */
+		tcdrain(STDOUT_FILENO);
 		allow_marker(true);
 		region_begin(region);
 		allow_marker(false);

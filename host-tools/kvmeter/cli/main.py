@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Dispatch to a command, and turn whatever goes wrong into one line and an exit status."""
 
-import importlib.util
+import importlib
 import io
 import os
 import signal
@@ -31,7 +31,7 @@ class _LazyGroup(click.Group):
     """Imports only the command that runs, so that a quick one starts quickly."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for name in _COMMANDS if importlib.util.find_spec(f"kvmeter.cli.{name}")]
+        return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
