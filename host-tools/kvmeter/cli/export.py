@@ -1,5 +1,4 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-import gc
 import sys
 import threading
 from importlib import resources
@@ -8,16 +7,13 @@ import click
 from prometheus_client import CollectorRegistry, Metric, generate_latest, start_http_server
 
 from kvmeter.cli.vm_options import required, selection_options
+from kvmeter.counters import steady_memory
 from kvmeter.counters.polling import Poller
 from kvmeter.counters.selection import Selection
 from kvmeter.errors import KvmeterError
 from kvmeter.progress import log
 from kvmeter.report.prometheus import VmDigest, metrics
 from kvmeter.report.terminal import printable
-
-# A scrape makes many objects and few cycles. At Python's default of 700, the collector would go
-# through them again and again, and a scrape would take more than twice as long for twice the VMs.
-_OBJECTS_PER_COLLECTION = 100_000
 
 
 class _Collector:
@@ -29,6 +25,7 @@ class _Collector:
 
     def collect(self) -> list[Metric]:
         with self._one_scrape:
+            steady_memory.release()
             vms = self._poller.poll()
             failure = self._selection.failure
             news = {("libvirt", ""): str(failure)} if failure else {}
@@ -73,7 +70,7 @@ def command(
         raise click.UsageError("export does not trace, so it needs --qmp or --domain, not --pid")
     if not address:
         raise click.BadParameter("it is empty; 0.0.0.0 means everywhere", param_hint="--address")
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    steady_memory.take_charge()
     registry = CollectorRegistry()
     registry.register(_Collector(selection, per_vcpu))
     if once:
