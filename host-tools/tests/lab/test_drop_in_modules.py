@@ -24,6 +24,11 @@ from kvmeter.vm.guest import start_guest
 from support import PATIENCE, assert_refused, guest_spec, kvmeter, wait_for
 
 SIGNATURE_MARK = b"~Module signature appended~\n"
+# Neither can be undone, so each lab tries one. The first is what Secure Boot does.
+DEMAND_SIGNATURES = {
+    "amd": "cd /sys/kernel; mount -t securityfs none security; echo integrity >security/lockdown",
+    "intel": "echo 1 >/sys/module/module/parameters/sig_enforce",
+}
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +107,10 @@ def test_stock_out_ours_in_and_back(stack, kernel, package, kind, tmp_path):
         assert "O" in shell(lab, "cat /sys/module/kvm/taint")
         assert reload_kvm(lab) == [f"{modules}/kernel/arch/x86/kvm/{name}" for name in both]
         assert_stock_runs_a_guest(lab)
+
+        shell(lab, DEMAND_SIGNATURES[kind])
+        assert "only signed modules" in shell(lab, "! dpkg --install /ours.deb")
+        shell(lab, f"test ! -e {modules}/updates")
 
 
 def test_the_changed_exports_are_listed(built):
@@ -187,5 +196,6 @@ def test_signing(kernel, package, tmp_path):
     assert [module.name for module in modules] == sorted(MODULES)
     assert all(is_signed_by(module, certificate) for module in modules)
     assert not is_signed_by(modules[0], strangers)
+    assert b"preinst" not in subprocess.check_output(["dpkg-deb", "--info", out / package.name])
     # The unsigned package has the same name.
     assert_refused(kvmeter(*command[:3], "--out", out), out / package.name, "exists")

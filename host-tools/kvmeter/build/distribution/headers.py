@@ -100,7 +100,10 @@ def _from_debian(release: str, image: Package | None) -> Headers:
     def fetch(out: Path) -> None:
         step = Step(f"Fetching {name}", out)
         root = empty_directory(out / "root")
-        remedy = f"check the release, or install its headers as /lib/modules/{release}/build"
+        remedy = (
+            "it keeps only its current kernel's, so check the release, upgrade, "
+            f"or install the headers as /lib/modules/{release}/build"
+        )
         with debian_archive(name, step, remedy) as archive:
             listing = archive.find(name, version)
             archive.unpack(listing, root)
@@ -110,6 +113,8 @@ def _from_debian(release: str, image: Package | None) -> Headers:
                 elif needed.startswith("linux-kbuild-"):
                     archive.unpack(archive.find(needed), root)
         makefile = root / "usr/src" / name / "Makefile"
+        if not makefile.is_file():
+            raise KvmeterError(f"{name} is no one kernel's: give a release as uname -r prints it")
         makefile.write_text(makefile.read_text().replace("/usr/src/", f"{root}/usr/src/"))
         (out / "version").write_text(listing.version)
 

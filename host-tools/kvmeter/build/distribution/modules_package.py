@@ -15,6 +15,7 @@ from kvmeter.build.patch_queue import PatchQueue
 from kvmeter.build.requirements import require
 from kvmeter.build.sources import Source
 from kvmeter.build.steps import Step
+from kvmeter.cleanup import scratch_directory
 from kvmeter.progress import log
 
 _MAKEFILE = "arch/x86/kvm/Makefile"
@@ -40,6 +41,17 @@ set -e
 [ "$1" = remove ] && [ -d "$DPKG_ROOT/lib/modules/{release}/kernel" ] || exit 0
 depmod -b "${{DPKG_ROOT:-/}}" {release}
 echo "The KVM that is loaded stays. Linux {release} takes its own when it next loads KVM."
+"""
+
+# Unsigned modules would leave such a host without KVM at its next boot.
+_UNSIGNED_PREINST = """\
+#!/bin/sh
+[ "$1" != abort-upgrade ] && [ -z "$DPKG_ROOT" ] || exit 0
+if grep -qs Y /sys/module/module/parameters/sig_enforce ||
+    grep -qsF -e '[integrity]' -e '[confidentiality]' /sys/kernel/security/lockdown; then
+    echo "This host loads only signed modules: build the package with --sign-key." >&2
+    exit 1
+fi
 """
 
 
@@ -84,9 +96,11 @@ def _depends(headers: Headers) -> str:
     return "kmod, " + " | ".join(f"{name} (= {headers.image.version})" for name in names)
 
 
-def modules_control(headers: Headers, source: Source) -> Control:
+def modules_control(headers: Headers, source: Source, signed: bool = False) -> Control:
     release = headers.release
     scripts = {"postinst": _POSTINST, "postrm": _POSTRM}
+    if not signed:
+        scripts["preinst"] = _UNSIGNED_PREINST
     return Control(
         f"kvmeter-modules-{release}",
         source.release,
@@ -104,21 +118,24 @@ def build_modules_package(
     headers: Headers, source: Source, patched: Files, signer: Signer | None = None
 ) -> ModulesPackage:
     require("dpkg-deb")
-    control, signed_by = modules_control(headers, source), signer.key if signer else ""
+    control = modules_control(headers, source, signed=signer is not None)
     built = modules_from(kernel_of(headers, source), patched)
 
     def build(out: Path) -> None:
         step = Step(f"Packing {control.package}", out)
         changed = changed_exports(built / "kvm.ko", headers)
         (out / "changed-symbols").write_text("\n".join(changed))
-        for name in MODULES:
-            step.run("strip", "--strip-debug", "-o", name, built / name)
-            if signer:
-                signer.sign(out / name, headers, step)
-        place = f"lib/modules/{headers.release}/updates/kvmeter"
-        pack(step, control, {f"{place}/{n}": (out / n).read_bytes() for n in MODULES}, {})
+        place, files = f"lib/modules/{headers.release}/updates/kvmeter", {}
+        with scratch_directory() as scratch:
+            for name in MODULES:
+                step.run("strip", "--strip-debug", "-o", scratch / name, built / name)
+                if signer:
+                    signer.sign(scratch / name, headers, step)
+                files[f"{place}/{name}"] = (scratch / name).read_bytes()
+        pack(step, control, files, {})
 
-    out = product("modules-deb", content_key(built.name, control.key, signed_by), build)
+    key = content_key(built.name, control.key, signer.key if signer else "")
+    out = product("modules-deb", key, build)
     changed = (out / "changed-symbols").read_text().split()
     warn_of_other_modules(changed, headers)
     return ModulesPackage(out / control.file_name, control, changed)
