@@ -72,3 +72,9 @@ def assert_refused(result, *fragments):
     assert line.startswith("kvmeter: ")
     for fragment in fragments:
         assert str(fragment) in line
+
+
+def kvmeter_as_typed(*arguments, **options):
+    """For a command that must not be given the versions that the rest of the suite runs on."""
+    argv = [KVMETER, *map(str, arguments)]
+    return subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE, **options)

@@ -21,7 +21,7 @@ from kvmeter.errors import KvmeterError
 from kvmeter.hosts.kvm import KvmChoice
 from kvmeter.hosts.lab import boot_lab
 from kvmeter.vm.guest import start_guest
-from support import PATIENCE, assert_refused, guest_spec, kvmeter, wait_for
+from support import PATIENCE, assert_refused, guest_spec, kvmeter_as_typed, wait_for
 
 SIGNATURE_MARK = b"~Module signature appended~\n"
 # Neither can be undone, so each lab tries one. The first is what Secure Boot does.
@@ -37,7 +37,9 @@ def kernel():
 
 
 def build(kernel, *options, **how):
-    result = kvmeter("build", "--modules-for", kernel.release, "--format=json", *options, **how)
+    result = kvmeter_as_typed(
+        "build", "--modules-for", kernel.release, "--format=json", *options, **how
+    )
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 
@@ -185,8 +187,8 @@ def test_signing(kernel, package, tmp_path):
     _, strangers = make_key(tmp_path, "other")
     unlocked = os.environ | {"KBUILD_SIGN_PIN": "secret"}
     command = ("build", "--modules-for", kernel.release, "--sign-key", key, "--sign-cert")
-    assert_refused(kvmeter(*command, certificate), key, "KBUILD_SIGN_PIN")
-    assert_refused(kvmeter(*command, strangers, env=unlocked), strangers)
+    assert_refused(kvmeter_as_typed(*command, certificate), key, "KBUILD_SIGN_PIN")
+    assert_refused(kvmeter_as_typed(*command, strangers, env=unlocked), strangers)
 
     out = tmp_path / "out"
     signed = build(kernel, *command[3:], certificate, "--out", out, env=unlocked)
@@ -198,4 +200,4 @@ def test_signing(kernel, package, tmp_path):
     assert not is_signed_by(modules[0], strangers)
     assert b"preinst" not in subprocess.check_output(["dpkg-deb", "--info", out / package.name])
     # The unsigned package has the same name.
-    assert_refused(kvmeter(*command[:3], "--out", out), out / package.name, "exists")
+    assert_refused(kvmeter_as_typed(*command[:3], "--out", out), out / package.name, "exists")

@@ -6,7 +6,7 @@ import os
 
 import pytest
 from kvmeter.build.cache import content_key, locked, product, read_tree, write_changed
-from support import assert_refused, kvmeter
+from support import assert_refused, kvmeter_as_typed
 
 MEBIBYTE = os.urandom(2**20)
 
@@ -22,7 +22,7 @@ def made(name, key, files):
 
 
 def freed_bytes():
-    result = kvmeter("build", "--clean", "--format", "json")
+    result = kvmeter_as_typed("build", "--clean", "--format", "json")
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)["freed_bytes"]
 
@@ -35,7 +35,7 @@ def test_it_frees_products_and_work_trees_and_counts_a_linked_file_once(cache):
     (source / "tree").chmod(0o555)
     assert 2 * 2**20 <= freed_bytes() < 2.5 * 2**20
     assert list(cache.iterdir()) == []
-    assert kvmeter("build", "--clean").stdout == f"Freed 0.0 MiB in {cache}\n"
+    assert kvmeter_as_typed("build", "--clean").stdout == f"Freed 0.0 MiB in {cache}\n"
 
 
 def test_it_leaves_all_that_is_not_ours(cache):
@@ -57,7 +57,7 @@ def test_it_leaves_all_that_is_not_ours(cache):
 def test_it_removes_nothing_while_a_build_runs(cache):
     finished = made("bare-guests", content_key("guests"), {"counts.flat": b"ours"})
     with locked(f"qemu-work-{content_key('qemu')}") as work:
-        assert_refused(kvmeter("build", "--clean"), work, "a build is using")
+        assert_refused(kvmeter_as_typed("build", "--clean"), work, "a build is using")
     assert (finished / "counts.flat").exists()
 
 

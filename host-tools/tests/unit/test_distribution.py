@@ -9,7 +9,7 @@ from kvmeter.build.distribution.modules_package import modules_control
 from kvmeter.build.distribution.source import matching_source
 from kvmeter.build.distribution.symbol_versions import warn_of_other_modules
 from kvmeter.errors import KvmeterError
-from support import assert_refused, kvmeter
+from support import assert_refused, kvmeter_as_typed
 
 RELEASE = "6.12.9+deb13-amd64"
 BUILD, COMMON = f"usr/src/linux-headers-{RELEASE}", "usr/src/linux-headers-6.12.9+deb13-common"
@@ -140,5 +140,5 @@ def test_trouble_for_other_modules_is_told(root, caplog, options, changed, warni
     ],
 )
 def test_bad_options_are_refused_before_any_work(root, arguments, fragment):
-    assert_refused(kvmeter("build", *arguments, cwd=root), fragment)
+    assert_refused(kvmeter_as_typed("build", *arguments, cwd=root), fragment)
     assert not root.with_name("cache").exists()
