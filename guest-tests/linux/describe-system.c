@@ -95,6 +95,7 @@ int main(void)
 	say_file("", "meltdown", CPUS "/vulnerabilities/meltdown", NULL);
 	say_file("", "spectre_v2", CPUS "/vulnerabilities/spectre_v2", NULL);
 	say_file("", "mds", CPUS "/vulnerabilities/mds", NULL);
+	say_file("", "its", CPUS "/vulnerabilities/indirect_target_selection", NULL);
 	say_file("", "smt", CPUS "/smt/control", NULL);
 	say_file("", "governor", CPUS "/cpu0/cpufreq/scaling_governor", NULL);
 	say_file("", "no_turbo", CPUS "/intel_pstate/no_turbo", NULL);

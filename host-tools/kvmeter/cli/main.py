@@ -45,7 +45,7 @@ class _LazyGroup(click.Group):
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(VERSION, message="kvmeter %(version)s")
 def kvmeter() -> None:
-    """Count a KVM guest's exits, CR3 writes and INVPCIDs.
+    """Tell what crossing into the kernel and the hypervisor costs a KVM guest, and why.
 
     Exit status: 0 done, 1 a negative verdict, 2 the job could not be done.
     """

@@ -87,6 +87,19 @@ def _on_host(station: Station, stack: Stack, doses: list[Dose], seconds: float) 
     return station.shell(tools + payload.script(doses, regions=False), seconds)
 
 
+def _like_its_host(experiment: Experiment, host: Observed) -> Setup:
+    """A guest that is compared with its host must clear and copy memory by the same code.
+
+    KVM offers fast strings even where the host's kernel has given them up, as it does in Bochs.
+    """
+    setups = map(experiment.setup, experiment.design.configurations)
+    unused = [flag for flag in ("erms", "rep_good") if flag not in host["flags"].split()]
+    if not unused or not any(setup.on_host for setup in setups):
+        return Setup()
+    expected = tuple((f"flags.{flag}", "0") for flag in unused)
+    return Setup(append=(f"clearcpuid={','.join(unused)}",), expected=expected)
+
+
 def _guest_spec(experiment: Experiment, setup: Setup, slot: Slot, stack: Stack) -> GuestSpec:
     return GuestSpec(
         setup.kernel or stack.with_switches.kernel.image,
@@ -131,6 +144,7 @@ def measure(
         if setup.on_host:
             output = _on_host(station, site.stack, doses, seconds)
         else:
+            setup += _like_its_host(experiment, host)
             spec = _guest_spec(experiment, setup, slot, site.stack)
             output, regions = _in_guest(station, spec, _initrd(experiment, site), seconds)
     observed = parse_observed(output)

@@ -43,7 +43,7 @@ def test_pti_writes_cr3_twice_a_call_and_pcid_saves_the_flushes(tmp_path):
 
 def test_both_sides_of_an_exit_in_the_intel_lab(tmp_path):
     text = """
-        workloads = ["getppid", "port-exit", "compute"]
+        workloads = ["getppid", "port-exit", "page-fault"]
         vary = "each-alone"
         fixed = { pti = "off" }
         factors = { side = ["guest", "host"], host_iret = ["off", "on"] }
@@ -59,10 +59,11 @@ def test_both_sides_of_an_exit_in_the_intel_lab(tmp_path):
         for sample in boot.samples
     }
     assert {(boot.unit, boot.tsc_hz) for boot in timed.values()} == {("instructions", None)}
-    # The same program on the same kernel, and nothing in it exits.
-    for workload in ("getppid", "compute"):
-        assert least["host", "off", workload] == least["guest", "off", workload]
-        assert least["guest", "on", workload] == least["guest", "off", workload]
+    # The same program on the same kernel, and nothing in it exits. But a guest cannot know that
+    # its processor is immune, so it may take a thunk on each return.
+    for workload in ("getppid", "page-fault"):
+        assert 1 <= least["guest", "off", workload] / least["host", "off", workload] < 1.05
+    assert least["guest", "on", "getppid"] == least["guest", "off", "getppid"]
     # An exit to QEMU is one system call in the host, and IRET's path is the shorter.
     assert 10 < least["guest", "off", "port-exit"] - least["guest", "on", "port-exit"] < 30
     calls, exits, _ = timed["guest", "on"].samples
