@@ -3,10 +3,11 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import starmap, zip_longest
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
+from rich.cells import cell_len
+
+_GAP = "   "
 
 
 def printable(text: str) -> str:
@@ -23,18 +24,24 @@ def print_text(text: str = "") -> None:
     print(printable(text))
 
 
+def _one_line(cell: str) -> str:
+    return printable(cell).replace("\n", " ").expandtabs()
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str] | None], left: int = 1) -> None:
     """The first `left` columns are text and the rest numbers. A row of None is a gap."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, safe_box=True)
-    for number, title in enumerate(header):
-        table.add_column(printable(title), justify="left" if number < left else "right")
-    for row in rows:
-        table.add_row(*map(printable, row or ()))
-    # Wider than any table: a number that is cut short would be a wrong number.
-    console = Console(width=1000, markup=False, emoji=False, highlight=False)
-    with console.capture() as capture:
-        console.print(table)
-    sys.stdout.writelines(line.rstrip() + "\n" for line in capture.get().splitlines())
+    # Not rich's Table, which takes a quarter of the time that `stat` has.
+    lines = [[_one_line(cell) for cell in row or ()] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip_longest(*lines, fillvalue="")]
+
+    def padded(number: int, cell: str) -> str:
+        gap = " " * (widths[number] - cell_len(cell))
+        return cell + gap if number < left else gap + cell
+
+    texts = [_GAP.join(starmap(padded, enumerate(line))).rstrip() for line in lines]
+    rule = "─" if (sys.stdout.encoding or "utf").lower().startswith("utf") else "-"
+    texts.insert(1, rule * (sum(widths) + len(_GAP) * (len(widths) - 1)))
+    print("\n".join(texts))
 
 
 def duration(nanoseconds: float) -> str:

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+import msgspec
 from qemu.qmp import ConnectError, ExecuteError, Message, QMPClient, QMPError
 
 from kvmeter.errors import KvmeterError
@@ -51,6 +52,14 @@ def refusal(monitor: str, command: str, error_class: str, description: str) -> R
 
 
 class _Client(QMPClient):
+    async def _do_recv(self) -> Message:
+        # Most of a scrape is parsing. The library still gets to name what is wrong with a line.
+        line = await self._readline()
+        try:
+            return Message(msgspec.json.decode(line, type=dict), eager=False)
+        except (ValueError, msgspec.DecodeError):
+            return Message(line, eager=True)
+
     def _cb_inbound(self, msg: Message) -> Message:
         # The library pretty-prints each message for its log, even if that is off. For the
         # statistics of a large VM, that takes ten times as long as reading them.
