@@ -90,8 +90,10 @@ def _iret(level: str) -> Setup:
 
 
 def _copy_cutoff(level: str) -> Setup:
-    # With FSRM the kernel has no cut-off, so every level goes without.
-    return kernel_switch("copy_cutoff", _number(level, 4096)) + _feature("fsrm")("off")
+    # With FSRM the kernel has no cut-off, so every level goes without. Not by a mask, which is
+    # refused on a processor that has none.
+    without_fsrm = Setup(cpu_flags=("-fsrm",), expected=(("cpuid.fsrm", "0"),))
+    return kernel_switch("copy_cutoff", _number(level, 4096)) + without_fsrm
 
 
 @dataclass(frozen=True)

@@ -194,7 +194,15 @@ def _stands_out(summary: Summary, change: Change) -> bool:
 def _most_telling(summary: Summary, changes: Sequence[Change]) -> Change:
     """The first to move a count, else the first to stand out, in the earliest such workload."""
     order = summary.design.workloads.index
-    telling = [change for change in changes if _stands_out(summary, change)] or changes
+    telling = [change for change in changes if _stands_out(summary, change)]
+    if not telling and summary.path_length:
+        # A lab's instructions repeat, so even a small change in them is real.
+        telling = [
+            change
+            for change in changes
+            if (ticks := change.effects.get(TICKS)) and abs(ticks.difference.value) >= 1
+        ]
+    telling = telling or list(changes)
     return min(telling, key=lambda change: (order(change.workload), not _moved(change)))
 
 

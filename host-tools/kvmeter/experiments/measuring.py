@@ -101,12 +101,14 @@ def _like_its_host(experiment: Experiment, host: Observed) -> Setup:
 
 
 def _guest_spec(experiment: Experiment, setup: Setup, slot: Slot, stack: Stack) -> GuestSpec:
+    # Or QEMU would only warn of a flag that it cannot add.
+    enforce = ["enforce"] if any(not flag.startswith("-") for flag in setup.cpu_flags) else []
     return GuestSpec(
         setup.kernel or stack.with_switches.kernel.image,
         append=" ".join(
             [*_GUEST_ARGUMENTS, *setup.switches, *setup.append, f"-- sh /{_mode(slot)}"]
         ),
-        cpu=",".join([experiment.cpu, *setup.cpu_flags, *(["enforce"] if setup.cpu_flags else [])]),
+        cpu=",".join([experiment.cpu, *setup.cpu_flags, *enforce]),
         memory_mib=experiment.memory_mib,
         traps=EVENTS if slot.purpose == "count" else (),
         mask=tuple(dict.fromkeys(setup.mask)),

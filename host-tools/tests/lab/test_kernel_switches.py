@@ -77,10 +77,10 @@ def test_what_each_switch_adds_to_a_system_call(boot, stack):
     (stock,) = instructions(boot("mitigations=off", timed("getppid"), unpatched))
     assert 7 <= getppid - stock <= 7 + 3
 
-    # The trampoline is 10 instructions, with its ENDBR. The key's function is a NOP and a return.
+    # The trampoline is 10 instructions with its ENDBR. The key's function is ENDBR, NOP and RET.
     both = "mitigations=off kvmeter.trampoline=1 kvmeter.branch="
     keyed = instructions(boot(both + "key", three))
-    assert keyed == [getppid + 10 + 2, mix + 5 * 10, poll1 + 10]
+    assert keyed == [getppid + 10 + 3, mix + 5 * 10, poll1 + 10]
     # A flag takes a load, a test and a jump in place of the NOP.
     flagged = instructions(boot(both + "flag kvmeter.copy_cutoff=0", three))
     assert flagged[:2] == [keyed[0] + 2, keyed[1]]
