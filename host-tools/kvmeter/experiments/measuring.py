@@ -28,6 +28,13 @@ from kvmeter.vm.spec import GuestSpec
 Counters = dict[str, int | None]
 # A short boot, and no wait after a panic.
 _GUEST_ARGUMENTS = ("quiet", "pci=off", "pty.legacy_count=0", "panic=-1")
+# Linux turns huge pages off altogether in less than 512 MiB.
+_GUEST_PREAMBLE = """\
+huge=/sys/kernel/mm/transparent_hugepage/enabled
+grep -qs '\\[never]' $huge && echo madvise >$huge
+cd /work
+PATH=/work:$PATH
+"""
 _EVIDENCE_LINES = 15
 
 
@@ -47,7 +54,7 @@ def _initrd(experiment: Experiment, site: HostChoice) -> bytes:
         root.add_any(f"work/{file.name}", file)
     for mode in payload.MODES:
         doses = [payload.dose(w, mode, bool(site.info.emulated)) for w in experiment.workloads]
-        root.add_text(mode, "cd /work; PATH=/work:$PATH\n" + payload.script(doses, regions=True))
+        root.add_text(mode, _GUEST_PREAMBLE + payload.script(doses, regions=True))
     return root.to_bytes()
 
 

@@ -17,8 +17,9 @@ from kvmeter.experiments.workloads import Workload
 _BATCHES = 15
 # Of a workload that starts processes, in which every batch sees interrupts anyway.
 _LONG_BATCHES = 3
-# The injected control's tenth must be a whole number of operations.
-_INJECTED_STEP = 10
+# The injected control's tenth must be a whole number of operations, and a count needs enough of
+# them to outweigh the region's edges.
+_STEP = 10
 Mode = Literal["count", "time", "injected"]
 MODES: tuple[Mode, ...] = get_args(Mode)
 
@@ -48,10 +49,12 @@ def dose(workload: Workload, mode: Mode, emulated: bool) -> Dose:
     batches = _LONG_BATCHES if workload.starts_processes else _BATCHES
     # Traps are slow anywhere.
     size = workload.emulated_batch if emulated or mode == "count" else workload.hardware_batch
-    if mode != "injected":
-        return Dose(workload, batches, size, size)
-    size = math.ceil(size / _INJECTED_STEP) * _INJECTED_STEP
-    return Dose(workload, batches, size, round(size * INJECTED_RATIO))
+    rounded = math.ceil(size / _STEP) * _STEP
+    if mode == "injected":
+        return Dose(workload, batches, rounded, round(rounded * INJECTED_RATIO))
+    if mode == "count" and not workload.starts_processes:
+        size = rounded
+    return Dose(workload, batches, size, size)
 
 
 def script(doses: Sequence[Dose], regions: bool) -> str:
