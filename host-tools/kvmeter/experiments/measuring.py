@@ -27,7 +27,7 @@ from kvmeter.vm.spec import GuestSpec
 
 Counters = dict[str, int | None]
 # A short boot, and no wait after a panic.
-_GUEST_ARGUMENTS = ("quiet", "pci=off", "pty.legacy_count=0", "panic=-1")
+_GUEST_ARGUMENTS = ("quiet", "acpi=off", "pci=off", "pty.legacy_count=0", "panic=-1")
 # Linux turns huge pages off altogether in less than 512 MiB.
 _GUEST_PREAMBLE = """\
 huge=/sys/kernel/mm/transparent_hugepage/enabled

@@ -15,7 +15,7 @@ from kvmeter.vm.spec import GuestSpec
 from support import PATIENCE, in_labs
 
 CALLS = 100
-QUICK_BOOT = "loglevel=5 pci=off pty.legacy_count=0"
+QUICK_BOOT = "loglevel=5 acpi=off pci=off pty.legacy_count=0"
 PARAMETERS = "/sys/module/kvmeter/parameters"
 DEFAULTS = {"copy_cutoff": "64", "branch": "none"} | dict.fromkeys(
     ("stamps", "trampoline", "fast_path", "force_iret", "hardened_usercopy", "extra_cr3_writes"),

@@ -60,7 +60,9 @@ def test_an_installed_kvmeter_works_by_itself(tmp_path, way):
     assert as_json("build") == as_json("build", program=KVMETER)
     counted = as_json("count", "@counts", "--host", "amd", "--trap", "cr3")
     assert counted["vcpus"][0]["counters"]["cr3_writes_noflush"] == 71
-    assert "PASS" in run(kvmeter, "test", "features", "--host", "amd", cwd=tmp_path)
+    assert "\nok 1" in run(
+        kvmeter, "test", "features", "--host", "amd", "--format", "tap", cwd=tmp_path
+    )
 
     assert "virtualization" in run(kvmeter, "run", "--list", cwd=tmp_path)
     (tmp_path / "mine.toml").write_text(SMALL)
