@@ -88,8 +88,8 @@ def test_what_each_switch_adds_to_a_system_call(boot, stack):
 
     # Six registers are neither pushed nor popped, and thirteen are not cleared.
     fast = instructions(boot("mitigations=off kvmeter.fast_path=1", three))
-    assert 12 <= getppid - fast[0] <= 12 + 13 + 20
-    assert fast[1] <= mix - 5 * 12
+    assert getppid - fast[0] >= 12 + 13
+    assert mix - fast[1] >= 5 * (12 + 13)
 
 
 @in_labs("amd")
