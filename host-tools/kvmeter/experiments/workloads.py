@@ -48,11 +48,12 @@ _KINDS: dict[str, tuple[int, int, tuple[str, ...]]] = {
     "compute": (10, 20_000, ()),
     "poll1": (100, 100_000, ()),
     "poll2": (2, 5000, ()),
-    "page-fault": (10, 20_000, ()),
+    # A batch of faults is also one mapping, which must stay small beside the injected tenth.
+    "page-fault": (50, 20_000, ()),
     "unmap": (2, 10_000, ()),
     "working-set": (20, 10_000, ("size", "reads", "huge")),
     "syscall-crossing": (200, 50_000, ()),
-    "fault-crossing": (10, 20_000, ()),
+    "fault-crossing": (50, 20_000, ()),
     "port-exit": (10, 5000, ()),
 }
 ARGUMENTS = {kind: arguments for kind, (_, _, arguments) in _KINDS.items()}

@@ -79,12 +79,14 @@ def test_what_each_switch_adds_to_a_system_call(boot, stack):
 
     # The trampoline is 10 instructions with its ENDBR. The key's function is ENDBR, NOP and RET.
     both = "mitigations=off kvmeter.trampoline=1 kvmeter.branch="
-    keyed = instructions(boot(both + "key", three))
-    assert keyed == [getppid + 10 + 3, mix + 5 * 10, poll1 + 10]
+    four = f"{three}workload --batches 9 file-copy {CALLS} block=7 size=7k\n"
+    keyed = instructions(boot(both + "key", four))
+    assert keyed[:3] == [getppid + 10 + 3, mix + 5 * 10, poll1 + 10]
     # A flag takes a load, a test and a jump in place of the NOP.
-    flagged = instructions(boot(both + "flag kvmeter.copy_cutoff=0", three))
+    flagged = instructions(boot(both + "flag kvmeter.copy_cutoff=0", four))
     assert flagged[:2] == [keyed[0] + 2, keyed[1]]
-    assert flagged[2] != keyed[2], "poll1's 8 bytes are copied by other code"
+    # Each of two copies was four instructions and six a byte, and is at most one a byte.
+    assert 2 * (4 + 5 * 7 - 1) <= keyed[3] - flagged[3] <= 2 * (4 + 6 * 7) + 1
 
     # Six registers are neither pushed nor popped, and thirteen are not cleared.
     fast = instructions(boot("mitigations=off kvmeter.fast_path=1", three))
