@@ -28,12 +28,11 @@ def run(*argv, cwd, status=0):
 
 def repository(directory):
     """The checkout as it stands, committed."""
-    listing = run(
-        "git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT
-    )
-    for name in filter(lambda name: (CHECKOUT / name).is_file(), listing.split("\0")):
-        (directory / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(CHECKOUT / name, directory / name)
+    directory.mkdir()
+    for name in ("pyproject.toml", "README.md", "COPYING", ".gitignore"):
+        shutil.copy(CHECKOUT / name, directory)
+    for name in ("LICENSES", "guest-tests", "host-tools", "kvm-patches", "qemu-patches"):
+        shutil.copytree(CHECKOUT / name, directory / name)
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for arguments in (("init",), ("add", "--all"), (*identity, "commit", "--message=Test")):
         run("git", *arguments, cwd=directory)

@@ -108,7 +108,7 @@ def test_a_failing_command_fails_the_run(tmp_path):
 
 
 def test_a_killed_run_goes_on_and_nothing_is_overwritten(tmp_path):
-    arguments = on_host(tmp_path, ["nap"], '[workload.nap]\ncommand = "sleep 0.02"\n')
+    arguments = on_host(tmp_path, ["nap"], '[workload.nap]\ncommand = "sleep 0.15"\n')
     boots = tmp_path / "out/boots"
     with subprocess.Popen([KVMETER, *map(str, arguments), "--blocks", "3"]) as first:
         wait_until((boots / "0001.json").exists, "two boots")
@@ -121,7 +121,7 @@ def test_a_killed_run_goes_on_and_nothing_is_overwritten(tmp_path):
     assert_refused(kvmeter(*arguments), "not empty", "--resume")
     assert_refused(kvmeter(*arguments, "--resume", "--blocks", "4"), "--blocks was 3")
     text = (tmp_path / "mine.toml").read_text()
-    (tmp_path / "mine.toml").write_text(text.replace("0.02", "0.01"))
+    (tmp_path / "mine.toml").write_text(text.replace("0.15", "0.1"))
     assert_refused(kvmeter(*arguments, "--resume"), "experiment file was")
     (tmp_path / "mine.toml").write_text(text)
 
