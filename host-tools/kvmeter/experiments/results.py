@@ -8,6 +8,8 @@ from kvmeter.hosts.info import HostInfo
 
 # A configuration: one level of every factor.
 Levels = dict[str, str]
+Purpose = Literal["count", "time"]
+Control = Literal["same", "injected"]
 # The injected control does this many times the work that it reports.
 INJECTED_RATIO = 1.1
 
@@ -73,12 +75,12 @@ class Boot:
 
     number: int
     # Counts come from one trapped boot of each configuration, and costs from untrapped ones.
-    purpose: Literal["count", "time"]
+    purpose: Purpose
     # From 0. Each has every configuration once. A count is in none.
     block: int | None
     levels: Levels
     # Both controls have the first configuration: "same" as it is, "injected" at INJECTED_RATIO.
-    control: Literal["same", "injected"] | None
+    control: Control | None
     host: HostInfo
     # What a tick is: "TSC cycles" or "instructions". None in a count.
     unit: str | None

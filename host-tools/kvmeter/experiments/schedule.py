@@ -4,17 +4,14 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-from kvmeter.experiments.results import Levels
-
-Control = Literal["same", "injected"]
+from kvmeter.experiments.results import Control, Levels, Purpose
 
 
 @dataclass(frozen=True)
 class Slot:
     number: int
-    purpose: Literal["count", "time"]
+    purpose: Purpose
     block: int | None
     levels: Levels
     control: Control | None = None

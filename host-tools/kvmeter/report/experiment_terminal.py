@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """An experiment in brief: the findings, the effects, and the first workload's figures."""
 
-import sys
 import textwrap
 
 from kvmeter.experiments import caveats, metrics
@@ -15,7 +14,7 @@ from kvmeter.report.experiment_tables import (
     cells_table,
     changes_table,
 )
-from kvmeter.report.terminal import print_text, printable
+from kvmeter.report.terminal import print_text, printable, rule
 
 WIDTH = 100
 _GAP = "  "
@@ -49,8 +48,7 @@ def print_fitted(table: Table) -> None:
         if not least_needed.expendable:
             break
         columns.remove(least_needed)
-    rule = "─" if sys.stdout.encoding.lower().startswith("utf") else "-"
-    print_text(f"{header.rstrip()}\n{rule * len(header)}")
+    print_text(f"{header.rstrip()}\n{rule(len(header))}")
     for index, row in enumerate(Table(columns).rows):
         if index in table.headings:
             print_text(table.headings[index])

@@ -24,6 +24,10 @@ def print_text(text: str = "") -> None:
     print(printable(text))
 
 
+def rule(width: int) -> str:
+    return width * ("─" if (sys.stdout.encoding or "utf").lower().startswith("utf") else "-")
+
+
 def _one_line(cell: str) -> str:
     return printable(cell).replace("\n", " ").expandtabs()
 
@@ -39,8 +43,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str] | None], lef
         return cell + gap if number < left else gap + cell
 
     texts = [_GAP.join(starmap(padded, enumerate(line))).rstrip() for line in lines]
-    rule = "─" if (sys.stdout.encoding or "utf").lower().startswith("utf") else "-"
-    texts.insert(1, rule * (sum(widths) + len(_GAP) * (len(widths) - 1)))
+    texts.insert(1, rule(sum(widths) + len(_GAP) * (len(widths) - 1)))
     print("\n".join(texts))
 
 
