@@ -1,10 +1,9 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Assertions that the mutation tests run too, to see each of them fail."""
 
-from kvmeter.build.stack import Stack
 from kvmeter.counters.counting import count
 from kvmeter.selfcheck.known_counts import EVENTS_PER_ROUND, EXITS_PER_ROUND
-from support import ALL_TRAPS, PATIENCE, guest_spec
+from support import ALL_TRAPS, PATIENCE, chosen_stack, guest_spec
 
 # Outside its region, each vCPU writes CR3 once as it starts.
 AT_START = {"cr3_writes": 1, "cr3_writes_flush": 1}
@@ -49,6 +48,6 @@ def assert_events_exact(run):
 
 def run_selftest(lab):
     with lab.workspace() as directory:
-        lab.put(Stack().selftest, directory / "kvmeter_test")
+        lab.put(chosen_stack().selftest, directory / "kvmeter_test")
         result = lab.run(["./kvmeter_test"], directory, PATIENCE)
     return result.status, (result.stdout + result.stderr).decode()

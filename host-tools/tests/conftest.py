@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 from hypothesis import settings
-from kvmeter.build.stack import Stack
+from kvmeter.build.sources import LINUX, QEMU
 from kvmeter.cleanup import scratch_directory
 from kvmeter.hosts.kvm import KvmChoice
 from kvmeter.hosts.lab import boot_lab
@@ -28,6 +28,16 @@ def pytest_addoption(parser):
     parser.addoption("--flips", type=int, default=200, help="how often the stress test switches")
     parser.addoption("--seed", type=int, default=1, help="of the stress test's choices")
     parser.addoption("--debug-kernel", action="store_true", help="labs with KASAN and lockdep")
+    for project in (LINUX, QEMU):
+        parser.addoption(f"--{project.name}", choices=list(project.packages), help="to test on")
+
+
+def pytest_configure(config):
+    # Not at the top, where it would come before the request to rewrite its asserts.
+    import support
+
+    chosen = {name: config.getoption(name) for name in ("linux", "qemu")}
+    support.versions.update({name: version for name, version in chosen.items() if version})
 
 
 def lab_name(item):
@@ -70,7 +80,9 @@ def pytest_runtest_teardown(item, nextitem):
 
 @pytest.fixture(scope="session")
 def stack():
-    return Stack()
+    from support import chosen_stack
+
+    return chosen_stack()
 
 
 @pytest.fixture

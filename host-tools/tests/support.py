@@ -7,8 +7,10 @@ import sys
 import time
 from pathlib import Path
 
+import click
 import pytest
 from kvmeter.build.stack import Stack
+from kvmeter.cli import main
 from kvmeter.hosts.base import Deadline
 from kvmeter.hosts.kvm import KvmChoice, parse_parameters
 from kvmeter.vm.guest import Ending
@@ -19,6 +21,12 @@ KVMETER = str(Path(sys.executable).with_name("kvmeter"))
 ALL_TRAPS = ("cr3", "invpcid", "invlpg")
 # Generous, since the tests share their cores. Only a hang should reach it.
 PATIENCE = int(os.environ.get("KVMETER_TEST_PATIENCE", 600))
+# What pytest's --linux and --qemu ask for, by option.
+versions = {}
+
+
+def chosen_stack():
+    return Stack(**versions)
 
 
 def in_labs(*names):
@@ -35,7 +43,7 @@ def shadow_paging(lab):
 
 
 def guest_spec(name, append="", **options):
-    return GuestSpec(*own_guest(Stack(), name), append, **options)
+    return GuestSpec(*own_guest(chosen_stack(), name), append, **options)
 
 
 def wait_for(guest, text):
@@ -59,8 +67,19 @@ def plug_vcpu(guest):
     guest.qmp.execute("device_add", {"driver": free["type"], "id": "plugged", **free["props"]})
 
 
+def command_line(*arguments):
+    """kvmeter with these arguments, and with the chosen versions if the command takes them."""
+    words, command, depth = list(map(str, arguments)), main.kvmeter, 0
+    while versions and isinstance(command, click.Group) and depth < len(words):
+        context = click.Context(command, resilient_parsing=True)
+        command, depth = command.get_command(context, words[depth]), depth + 1
+    taken = {option for parameter in command.params for option in parameter.opts} if command else ()
+    chosen = [f"--{name}={version}" for name, version in versions.items() if f"--{name}" in taken]
+    return [KVMETER, *words[:depth], *chosen, *words[depth:]]
+
+
 def kvmeter(*arguments, **options):
-    argv = [KVMETER, *map(str, arguments)]
+    argv = command_line(*arguments)
     return subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE, **options)
 
 

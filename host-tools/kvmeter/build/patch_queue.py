@@ -2,7 +2,7 @@
 """A patch queue: hook patches per version, and the new files that all versions share.
 
 `series` lists the patches in order. The indented lines under a patch name the files of files/
-that it brings.
+that it brings, as `NAME -> PLACE` for one that this version keeps elsewhere in its tree.
 """
 
 import os
@@ -10,7 +10,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from kvmeter.build.cache import content_key, read_tree, write_changed
@@ -23,26 +23,31 @@ _TOUCHED = re.compile(rb"^diff --git a/(\S+) b/", re.M)
 @dataclass(frozen=True)
 class Entry:
     name: str
-    files: tuple[str, ...] = ()
+    # Each file's name below files/, by its place in the tree.
+    files: dict[str, str] = field(default_factory=dict)
 
 
 def parse_series(text: str, origin: str) -> list[Entry]:
     entries: list[Entry] = []
     seen: set[str] = set()
     for number, line in enumerate(text.removeprefix("\ufeff").splitlines(), 1):
-        name = line.partition("#")[0].strip()
-        if not name:
+        name, arrow, place = map(str.strip, line.partition("#")[0].partition("->"))
+        if not name and not arrow:
             continue
         where = f"{origin}, line {number}"
-        if name in seen:
-            raise KvmeterError(f"{where}: {name} is listed twice")
-        if name.startswith("/") or ".." in PurePosixPath(name).parts:
-            raise KvmeterError(f"{where}: {name} is outside the queue")
-        seen.add(name)
+        if arrow and (not name or not place or name.endswith(".patch")):
+            raise KvmeterError(f"{where}: -> goes between a file of files/ and its place")
+        place = place or name
+        for path in dict.fromkeys((name, place)):
+            if path in seen:
+                raise KvmeterError(f"{where}: {path} is listed twice")
+            if path.startswith("/") or ".." in PurePosixPath(path).parts:
+                raise KvmeterError(f"{where}: {path} is outside the queue")
+            seen.add(path)
         if name.endswith(".patch"):
             entries.append(Entry(name))
         elif entries:
-            entries[-1] = Entry(entries[-1].name, (*entries[-1].files, name))
+            entries[-1].files[place] = name
         else:
             raise KvmeterError(f"{where}: {name} must follow the patch that brings it")
     return entries
@@ -51,7 +56,9 @@ def parse_series(text: str, origin: str) -> list[Entry]:
 def format_series(entries: list[Entry]) -> str:
     lines = ["# The patches in order, each with the files of ../files that it brings."]
     for entry in entries:
-        lines += [entry.name, *(f"\t{name}" for name in entry.files)]
+        lines.append(entry.name)
+        for place, name in entry.files.items():
+            lines.append(f"\t{name}" if name == place else f"\t{name} -> {place}")
     return "\n".join(lines) + "\n"
 
 
@@ -110,12 +117,14 @@ class PatchQueue:
         self.files_directory = root / "files"
         listing = self.directory / "series"
         entries = parse_series(listing.read_text(errors="replace"), str(listing))
+        # Each file's name below files/, by its place in the tree.
+        self.file_names = {place: name for e in entries for place, name in e.files.items()}
         try:
             self.patches = [
                 Patch(
                     entry.name,
                     (self.directory / entry.name).read_bytes(),
-                    {name: (self.files_directory / name).read_bytes() for name in entry.files},
+                    {p: (self.files_directory / n).read_bytes() for p, n in entry.files.items()},
                 )
                 for entry in entries
             ]
@@ -126,9 +135,15 @@ class PatchQueue:
     def key(self) -> str:
         return content_key(*(content_key(p.mail, p.new_files) for p in self.patches))
 
+    def files_of_other_series(self) -> set[Path]:
+        others = (path.parent.name for path in self.root.glob("*/series"))
+        queues = (PatchQueue(self.root, series) for series in others if series != self.series)
+        return {self.files_directory / name for q in queues for name in q.file_names.values()}
+
     def unlisted(self) -> list[Path]:
         listed = {self.directory / patch.name for patch in self.patches}
-        listed |= {self.files_directory / name for p in self.patches for name in p.new_files}
+        listed |= {self.files_directory / name for name in self.file_names.values()}
+        listed |= self.files_of_other_series()
         present = [*self.directory.glob("*.patch"), *self.files_directory.rglob("*")]
         return sorted(path for path in present if path.is_file() and path not in listed)
 

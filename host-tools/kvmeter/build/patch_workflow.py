@@ -21,6 +21,8 @@ from kvmeter.errors import KvmeterError
 BASE_TAG = "pristine"
 # What the queue was when the work tree was opened or last written back.
 _QUEUE_KEY = ".git/kvmeter-queue"
+# The one kind of new file that differs between versions, and so stays in the hook patches.
+_PER_VERSION = "compat.h"
 _STABLE_FORMAT = ("--zero-commit", "--no-signature", "--no-renames", "--abbrev=12")
 
 
@@ -77,22 +79,29 @@ def _changed(tree: Path, commit: str, kinds: str) -> list[str]:
     return os.fsdecode(listing).splitlines()
 
 
-def queue_files(tree: Path, series: str) -> dict[str, bytes]:
+def queue_files(tree: Path, queue: PatchQueue) -> dict[str, bytes]:
     """What the commits of a work tree come to, by path below the queue's root."""
     files: dict[str, bytes] = {}
-    entries = []
+    entries: list[Entry] = []
     commits = git(tree, "rev-list", "--reverse", f"{BASE_TAG}..HEAD").decode().split()
     for number, commit in enumerate(commits, 1):
         subject = git(tree, "log", "-1", "--format=%f", commit).decode().strip()
-        added, hooked = _changed(tree, commit, "A"), _changed(tree, commit, "a")
+        added = {
+            place: queue.file_names.get(place, place)
+            for place in _changed(tree, commit, "A")
+            if not place.endswith(_PER_VERSION)
+        }
+        hooked = [name for name in _changed(tree, commit, "ADMT") if name not in added]
         for name in hooked:
-            if f"files/{name}" in files:
+            if any(name in entry.files for entry in entries):
                 raise KvmeterError(
                     f"commit {commit[:12]} changes {name}, which an earlier commit adds whole: "
                     "fold the change into that one (git commit --fixup, git rebase --autosquash)"
                 )
-        files |= {f"files/{name}": git(tree, "show", f"{commit}:{name}") for name in added}
-        entries.append(Entry(f"{number:04}-{subject[:60].rstrip('-.')}.patch", tuple(added)))
+        files |= {
+            f"files/{n}": git(tree, "show", f"{commit}:{place}") for place, n in added.items()
+        }
+        entries.append(Entry(f"{number:04}-{subject[:60].rstrip('-.')}.patch", added))
         message = git(tree, "log", "-1", "--format=email", commit).replace(
             commit.encode(), b"0" * len(commit), 1
         )
@@ -101,8 +110,8 @@ def queue_files(tree: Path, series: str) -> dict[str, bytes]:
             diff = git(tree, "diff", "--no-renames", f"{commit}~", commit, "--", *hooked)
         # Blob names would change with every stable release, and git apply needs none.
         diff = re.sub(rb"^index [0-9a-f]+\.\.[0-9a-f]+.*\n", b"", diff, flags=re.M)
-        files[f"{series}/{entries[-1].name}"] = message + b"---\n" + diff
-    files[f"{series}/series"] = format_series(entries).encode()
+        files[f"{queue.series}/{entries[-1].name}"] = message + b"---\n" + diff
+    files[f"{queue.series}/series"] = format_series(entries).encode()
     return files
 
 
@@ -118,20 +127,14 @@ def refresh(queue: PatchQueue, tree: Path) -> None:
             f"{queue.root} has changed since {tree} was opened, and a refresh would undo that: "
             "open a new work tree, and carry your commits over to it"
         )
-    files = queue_files(tree, queue.series)
+    files = queue_files(tree, queue)
     release = git(tree, "log", "-1", "--format=%s", BASE_TAG).split()[-1]
     files[f"{queue.series}/base"] = release + b"\n"
     write_changed(queue.root, files)
-    others = [
-        PatchQueue(queue.root, listing.parent.name)
-        for listing in queue.root.glob("*/series")
-        if listing.parent != queue.directory
-    ]
-    shared = {f"files/{name}" for other in others for p in other.patches for name in p.new_files}
-    for patch in queue.patches:
-        owned = [f"{queue.series}/{patch.name}", *(f"files/{name}" for name in patch.new_files)]
-        for name in set(owned) - files.keys() - shared:
-            (queue.root / name).unlink()
+    owned = {queue.directory / patch.name for patch in queue.patches}
+    owned |= {queue.files_directory / name for name in queue.file_names.values()}
+    for path in owned - {queue.root / name for name in files} - queue.files_of_other_series():
+        path.unlink()
     (tree / _QUEUE_KEY).write_text(PatchQueue(queue.root, queue.series).key)
 
 

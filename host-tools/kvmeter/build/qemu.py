@@ -3,9 +3,11 @@
 
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from kvmeter.build.cache import content_key, empty_directory, locked, product, write_changed
+from kvmeter.build.cache import Files, content_key, empty_directory, locked, product, write_changed
 from kvmeter.build.overlay import lay_over
 from kvmeter.build.patch_queue import PatchQueue
 from kvmeter.build.requirements import require
@@ -42,24 +44,31 @@ def _configure(step: Step, tree: Path, objects: Path) -> None:
     stamp.write_text(sys.executable)
 
 
+@contextmanager
+def configured_qemu(source: Source, patched: Files) -> Iterator[tuple[Step, Path]]:
+    """The build directory that all queues share, so that an edit recompiles little."""
+    require(*TOOLS)
+    with locked(f"qemu-work-{content_key(source.key, *_OPTIONS)}") as work:
+        step = Step(f"Building QEMU {source.release}", work)
+        tree, objects = work / "tree", work / "objects"
+        if not (work / "copied").exists():
+            subprocess.run(["cp", "-aT", source.tree, empty_directory(tree)], check=True)
+            (work / "copied").touch()
+        lay_over(tree, patched, source.tree)
+        _configure(step, tree, objects)
+        yield step, objects
+
+
 def build_qemu(source: Source, queue: PatchQueue) -> Path:
     """A prefix with bin/qemu-system-x86_64 and share/qemu."""
     require("git")
     patched = queue.patched_files(source.tree)
-    base = content_key(source.key, *_OPTIONS)
 
     def build(out: Path) -> None:
-        found = require(*TOOLS)
-        with locked(f"qemu-work-{base}") as work:
-            step = Step(f"Building QEMU {source.release}", work)
-            tree, objects = work / "tree", work / "objects"
-            if not (work / "copied").exists():
-                subprocess.run(["cp", "-aT", source.tree, empty_directory(tree)], check=True)
-                (work / "copied").touch()
-            lay_over(tree, patched, source.tree)
-            _configure(step, tree, objects)
+        with configured_qemu(source, patched) as (step, objects):
             step.run("ninja", JOBS, PROGRAM, cwd=objects)
             step.run("strip", "-o", empty_directory(out / "bin") / PROGRAM, objects / PROGRAM)
+        found = require(*FIRMWARE)
         write_changed(out / "share/qemu", {name: found[name].read_bytes() for name in FIRMWARE})
 
-    return product("qemu", content_key(base, patched), build)
+    return product("qemu", content_key(content_key(source.key, *_OPTIONS), patched), build)

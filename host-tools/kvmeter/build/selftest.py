@@ -12,7 +12,11 @@ from kvmeter.build.sources import Source
 from kvmeter.build.steps import JOBS, Step
 
 _SELFTESTS = "tools/testing/selftests"
-_DIRECTORIES = (f"{_SELFTESTS}/kvm", "tools/include", "tools/arch/x86", "tools/build")
+# Not every version has all of these.
+_DIRECTORIES = (
+    *(f"{_SELFTESTS}/{name}" for name in ("kvm", "cgroup/lib", "vfio/lib")),
+    *(f"tools/{name}" for name in ("include", "arch/x86", "build")),
+)
 _FILES = (
     f"{_SELFTESTS}/lib.mk",
     f"{_SELFTESTS}/kselftest.h",
@@ -35,7 +39,8 @@ def build_selftest(source: Source, queue: PatchQueue) -> Path:
             step.run("make", "-C", source.tree, f"O={work}/headers", JOBS, "headers")
             lay_over(work / "tree", files | patched, pristine=None)
             directory = work / "tree" / _SELFTESTS / "kvm"
-            program = directory / "x86_64/kvmeter_test"
+            test = next(name for name in patched if name.endswith("/kvmeter_test.c"))
+            program = work / "tree" / test.removesuffix(".c")
             includes = f"KHDR_INCLUDES=-isystem {work}/headers/usr/include"
             ours = f"EXTRA_CFLAGS=-Werror -idirafter {work}/tree/{_UAPI}"
             step.run("make", JOBS, includes, ours, program, cwd=directory)

@@ -39,10 +39,24 @@ class Project:
 
 
 LINUX = Project(
-    "linux", "Linux", "virt/kvm", _linux_release, {"6.12": debian.Package("linux-source-6.12")}
+    "linux",
+    "Linux",
+    "virt/kvm",
+    _linux_release,
+    {
+        "6.12": debian.Package("linux-source-6.12"),
+        "7.3": debian.Package("linux", "trixie-backports"),
+    },
 )
 QEMU = Project(
-    "qemu", "QEMU", "accel/kvm", _qemu_release, {"10.0": debian.Package("qemu", "trixie")}
+    "qemu",
+    "QEMU",
+    "accel/kvm",
+    _qemu_release,
+    {
+        "10.0": debian.Package("qemu", "trixie"),
+        "11.1": debian.Package("qemu", "trixie-backports"),
+    },
 )
 
 
@@ -53,6 +67,10 @@ class Source:
     tree: Path
     release: str
     key: str
+
+    @property
+    def series(self) -> str:
+        return ".".join(self.release.split(".")[:2])
 
 
 def pristine_source(project: Project, series: str, own: Path | None = None) -> Source:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from support import KVMETER, PATIENCE, assert_refused, kvmeter, wait_until
+from support import PATIENCE, assert_refused, command_line, kvmeter, wait_until
 
 AMD = ("--host", "amd")
 
@@ -41,7 +41,7 @@ def assert_nothing_is_left(directory):
 @contextmanager
 def launched(directory, image, *options):
     socket, serial = directory / "qmp", directory / "serial"
-    argv = [KVMETER, "launch", image, *options, "--qmp", socket, "--serial", serial]
+    argv = command_line("launch", image, *options, "--qmp", socket, "--serial", serial)
     with subprocess.Popen(argv, env=os.environ | {"TMPDIR": str(directory)}) as process:
         try:
             wait_until(lambda: socket.exists() or process.poll() is not None, "the socket")

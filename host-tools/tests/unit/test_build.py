@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from kvmeter.build import patch_workflow
 from kvmeter.build.cache import product, read_tree, write_changed
+from kvmeter.build.kernel import config_options
 from kvmeter.build.layout import moved_fields
 from kvmeter.build.overlay import lay_over
 from kvmeter.build.patch_queue import PatchQueue, git
@@ -75,6 +76,35 @@ def test_a_dropped_commit_takes_its_files_along(queue, tmp_path):
     patch_workflow.refresh(queue, tmp_path / "work")
     assert PatchQueue(queue.root, "10.0").unlisted() == []
     assert list(read_tree(queue.files_directory)) == ["new.c"]
+
+
+def test_versions_share_a_file_in_different_places(queue, source, tmp_path):
+    ported = read_tree(queue.directory)
+    ported["series"] = ported["series"].replace(b"new.c", b"new.c -> moved/new.c")
+    write_changed(queue.root / "11.1", ported)
+    port, work = PatchQueue(queue.root, "11.1"), tmp_path / "port"
+    patch_workflow.open_work_tree(port, source, work)
+    git(work, "reset", "--hard", "HEAD~")
+    write_changed(work, {"moved/new.c": b"edited\n", "moved/compat.h": b"for 11.1\n"})
+    git(work, "add", "--all")
+    git(work, "commit", "--amend", "--no-edit", **IDENTITY)
+    patch_workflow.refresh(port, work)
+
+    # The page stays, since the other version still has it.
+    assert read_tree(queue.files_directory) == {"new.c": b"edited\n", "docs/page.rst": b"page\n"}
+    port = PatchQueue(queue.root, "11.1")
+    assert port.unlisted() == []
+    assert port.patched_files(source.tree) == {
+        "accel/kvm/kvm.c": HOOKED,
+        "moved/new.c": b"edited\n",
+        "moved/compat.h": b"for 11.1\n",
+    }
+
+
+def test_a_version_amends_the_kernels_options():
+    old, new = (set(config_options(("lab",), series)) for series in ("6.12", "7.3"))
+    assert old - new == {"CONFIG_PROC_SYSCTL=y"}
+    assert "CONFIG_SYSCTL=y" in new - old
 
 
 def test_edits_are_never_lost(queue, source, tmp_path):

@@ -78,7 +78,7 @@ def test_module_parameters():
 
 @given(st.lists(WORDS, unique=True), st.booleans(), st.sampled_from(["\n", "\r\n", "  # why\n"]))
 def test_a_series_reads_the_same_however_it_is_saved(words, mark, line_end):
-    entries = [Entry(f"{word}.patch", (f"a/{word}.c", f"{word}.h")) for word in words]
+    entries = [Entry(f"{w}.patch", {f"a/{w}.c": f"b/{w}.c", f"{w}.h": f"{w}.h"}) for w in words]
     text = format_series(entries).rstrip("\n").replace("\n", line_end)
     assert parse_series("\ufeff" * mark + text, "series") == entries
 
@@ -89,6 +89,9 @@ def test_a_series_reads_the_same_however_it_is_saved(words, mark, line_end):
         ("a.patch\na.patch", "line 2: a.patch is listed twice"),
         ("\tnew.c", "line 1: new.c must follow"),
         ("a.patch\n\t../new.c", "line 2: ../new.c is outside"),
+        ("a.patch\n\tnew.c -> /new.c", "line 2: /new.c is outside"),
+        ("a.patch\n\ta.c -> c.c\n\tb.c -> c.c", "line 3: c.c is listed twice"),
+        ("a.patch\n\tnew.c ->", "line 2: -> goes between"),
     ],
 )
 def test_refused_series(text, complaint):

@@ -9,20 +9,19 @@
 
 #include "qemu/osdep.h"
 #include "qapi/error.h"
-#include "qapi/qapi-commands-kvmeter-cpuid-target.h"
+#include "qapi/qapi-commands-kvmeter-cpuid.h"
 #include "qapi/util.h"
 #include "qemu/error-report.h"
 #include "qobject/qdict.h"
 #include "cpu.h"
-#include "hw/boards.h"
 #include "migration/misc.h"
 #include "migration/vmstate.h"
-#include "monitor/hmp-target.h"
 #include "monitor/hmp.h"
 #include "monitor/monitor.h"
 #include "system/reset.h"
 #include "system/runstate.h"
 #include "system/system.h"
+#include "kvmeter-compat.h"
 #include "kvmeter-cpuid.h"
 #include "kvmeter-features.h"
 
@@ -32,6 +31,7 @@
 typedef struct VcpuCpuid {
     struct kvmeter_cpuid model;
     KvmeterFeatures masked;
+    bool created;
 } VcpuCpuid;
 
 /* All under the BQL */
@@ -187,7 +187,7 @@ static void reset_hold(Object *obj, ResetType type)
     at_reset = type == RESET_TYPE_COLD;
 }
 
-static void reset_class_init(ObjectClass *oc, void *data)
+static void reset_class_init(ObjectClass *oc, KvmeterClassData *data)
 {
     RESETTABLE_CLASS(oc)->get_state = reset_get_state;
     RESETTABLE_CLASS(oc)->phases.hold = reset_hold;
@@ -267,8 +267,14 @@ int kvmeter_cpuid_init_vcpu(CPUState *cs, struct kvm_cpuid2 *table)
 
     vcpu = &vcpus[cs->cpu_index];
     vcpu->model = cpuid;
-    parked = ever_masked ? get_table(cs) : NULL;
-    if (!parked || !parked->nent) {
+    parked = get_table(cs);
+    if (!parked->nent) {
+        /* If a reset has replaced KVM's VM, the counters start again too */
+        epoch += vcpu->created;
+        vcpu->created = true;
+        vcpu->masked = 0;
+    }
+    if (!parked->nent || !ever_masked) {
         return 0;
     }
 

@@ -7,7 +7,7 @@
 #ifndef I386_KVMETER_CPUID_H
 #define I386_KVMETER_CPUID_H
 
-#include "qapi/qapi-types-kvmeter-cpuid-target.h"
+#include "qapi/qapi-types-kvmeter-cpuid.h"
 
 struct kvm_cpuid2;
 

@@ -7,7 +7,7 @@
 #ifndef I386_KVMETER_FEATURES_H
 #define I386_KVMETER_FEATURES_H
 
-#include "qapi/qapi-types-kvmeter-cpuid-target.h"
+#include "qapi/qapi-types-kvmeter-cpuid.h"
 #include "kvmeter-abi.h"
 
 /* A set of features, a bit for each row of the table in kvmeter-features.c */

@@ -11,16 +11,14 @@
 #include "qemu/osdep.h"
 #include <linux/kvm.h>
 #include "qapi/error.h"
-#include "qapi/qapi-commands-kvmeter-regions-target.h"
+#include "qapi/qapi-commands-kvmeter-regions.h"
 #include "qapi/util.h"
-#include "hw/boards.h"
 #include "hw/isa/isa.h"
-#include "hw/qdev-properties.h"
-#include "monitor/hmp-target.h"
 #include "monitor/hmp.h"
 #include "monitor/monitor.h"
 #include "system/kvm.h"
 #include "kvmeter.h"
+#include "kvmeter-compat.h"
 #include "kvmeter-cpuid.h"
 #include "kvmeter-stats.h"
 
@@ -429,7 +427,7 @@ static const Property marker_properties[] = {
     DEFINE_PROP_UINT32("max-regions", KvmeterMarker, max_regions, 64),
 };
 
-static void marker_class_init(ObjectClass *oc, void *data)
+static void marker_class_init(ObjectClass *oc, KvmeterClassData *data)
 {
     DeviceClass *dc = DEVICE_CLASS(oc);
 

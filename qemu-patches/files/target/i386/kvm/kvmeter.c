@@ -6,13 +6,13 @@
 
 #include "qemu/osdep.h"
 #include "qapi/error.h"
-#include "qapi/qapi-commands-kvmeter-target.h"
+#include "qapi/qapi-commands-kvmeter.h"
 #include "qapi/util.h"
 #include "qemu/error-report.h"
 #include "qemu/timer.h"
-#include "hw/boards.h"
 #include "kvmeter.h"
 #include "kvmeter-abi.h"
+#include "kvmeter-compat.h"
 #include "kvmeter-cpuid.h"
 #include "kvmeter-stats.h"
 

@@ -7,7 +7,7 @@
 #ifndef I386_KVMETER_H
 #define I386_KVMETER_H
 
-#include "qapi/qapi-types-kvmeter-target.h"
+#include "qapi/qapi-types-kvmeter.h"
 
 void kvmeter_class_init(ObjectClass *accel);
 

@@ -4,14 +4,14 @@
  *
  * KVM_SET_CPUID2 can't allow that, as the MMU and the PMU keep state that is
  * derived from CPUID and can't be rebuilt.  None of it depends on the bits
- * below.  They reach only the reserved bits of CR4, the vendor's controls and
- * checks that read CPUID afresh; the first two are recomputed here.  And as
+ * below.  They reach only the reserved bits of CR4 and the vendor's controls,
+ * which are recomputed here, and checks that look them up each time.  And as
  * the vCPU must be as RESET leaves it, none of the features is in use.
  */
 #include <linux/kvm_host.h>
 
 #include "cpuid.h"
-#include "kvm_cache_regs.h"
+#include "kvmeter/compat.h"
 #include "kvmeter/features.h"
 #include "smm.h"
 #include "x86.h"
@@ -26,9 +26,11 @@
 #define LEAF_80000008_EBX	(F(AMD_IBPB) | F(AMD_IBRS) | F(AMD_STIBP) | F(AMD_SSBD) | \
 				 F(VIRT_SSBD))
 
-static void replace_bits(u32 *reg, u32 value, u32 changeable)
+static void replace_bits(struct kvm_vcpu *vcpu, enum cpuid_leafs leaf, u32 *reg,
+			 u32 value, u32 changeable)
 {
 	*reg = (*reg & ~changeable) | (value & changeable);
+	kvmeter_cache_features(vcpu, leaf, value, changeable);
 }
 
 static int kvmeter_set_features(struct kvm_vcpu *vcpu, struct kvmeter_cpuid *new)
@@ -48,21 +50,21 @@ static int kvmeter_set_features(struct kvm_vcpu *vcpu, struct kvmeter_cpuid *new
 
 	entry = kvm_find_cpuid_entry(vcpu, 1);
 	if (entry)
-		replace_bits(&entry->ecx, new->leaf_1_ecx, LEAF_1_ECX);
+		replace_bits(vcpu, CPUID_1_ECX, &entry->ecx, new->leaf_1_ecx, LEAF_1_ECX);
 
 	entry = kvm_find_cpuid_entry_index(vcpu, 7, 0);
 	if (entry) {
-		replace_bits(&entry->ebx, new->leaf_7_ebx, LEAF_7_EBX);
-		replace_bits(&entry->ecx, new->leaf_7_ecx, LEAF_7_ECX);
-		replace_bits(&entry->edx, new->leaf_7_edx, LEAF_7_EDX);
+		replace_bits(vcpu, CPUID_7_0_EBX, &entry->ebx, new->leaf_7_ebx, LEAF_7_EBX);
+		replace_bits(vcpu, CPUID_7_ECX, &entry->ecx, new->leaf_7_ecx, LEAF_7_ECX);
+		replace_bits(vcpu, CPUID_7_EDX, &entry->edx, new->leaf_7_edx, LEAF_7_EDX);
 	}
 
 	entry = kvm_find_cpuid_entry(vcpu, 0x80000008);
 	if (entry)
-		replace_bits(&entry->ebx, new->leaf_80000008_ebx, LEAF_80000008_EBX);
+		replace_bits(vcpu, CPUID_8000_0008_EBX, &entry->ebx,
+			     new->leaf_80000008_ebx, LEAF_80000008_EBX);
 
-	vcpu->arch.cr4_guest_rsvd_bits = __cr4_reserved_bits(guest_cpuid_has, vcpu);
-	kvm_x86_call(vcpu_after_set_cpuid)(vcpu);
+	kvmeter_after_set_features(vcpu);
 	return 0;
 }
 

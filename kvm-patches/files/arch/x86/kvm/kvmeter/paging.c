@@ -3,7 +3,7 @@
 #include <linux/kvm_host.h>
 #include <linux/nospec.h>
 
-#include "kvm_cache_regs.h"
+#include "kvmeter/compat.h"
 #include "kvmeter/paging.h"
 #include "mmu.h"
 #include "x86.h"
@@ -22,7 +22,7 @@ void kvmeter_set_observed(struct kvm_vcpu *vcpu, struct kvmeter_observed *stat,
 		return;
 
 	/* Nothing can have been missed before the first entry. */
-	if (kvm_vcpu_has_run(vcpu))
+	if (vcpu->arch.last_vmentry_cpu != -1)
 		WRITE_ONCE(stat->changes, stat->changes + 1);
 	WRITE_ONCE(stat->now, observed);
 }
@@ -72,7 +72,7 @@ int kvmeter_set_cr3(struct kvm_vcpu *vcpu, unsigned long cr3)
 	trace_kvmeter_cr3_write(vcpu, old_cr3, cr3);
 	return 0;
 }
-EXPORT_SYMBOL_GPL(kvmeter_set_cr3);
+KVMETER_EXPORT(kvmeter_set_cr3);
 
 /* kvm_mmu_invlpg(), for the INVLPG instruction, as opposed to INVLPGA. */
 void kvmeter_invlpg(struct kvm_vcpu *vcpu, gva_t gva)
@@ -90,7 +90,7 @@ void kvmeter_invlpg(struct kvm_vcpu *vcpu, gva_t gva)
 	if (kvmeter_is_counted(vcpu, KVMETER_EVENT_INVLPG))
 		++vcpu->stat.paging.invlpg_insns;
 }
-EXPORT_SYMBOL_GPL(kvmeter_invlpg);
+KVMETER_EXPORT(kvmeter_invlpg);
 
 /* Call once the instruction can no longer fault. */
 void kvmeter_count_invpcid(struct kvm_vcpu *vcpu, unsigned long type,

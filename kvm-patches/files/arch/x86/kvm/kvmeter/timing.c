@@ -9,20 +9,21 @@
 #include <linux/kvm_host.h>
 #include <linux/timekeeping.h>
 
+#include "kvmeter/compat.h"
 #include "kvmeter/timing.h"
 
 /* Deferred, so that toggling can't make the host patch text without pause. */
 #define DEFINE_RATE_LIMITED_KEY(name) DEFINE_STATIC_KEY_DEFERRED_FALSE(name, HZ)
 
 DEFINE_RATE_LIMITED_KEY(kvmeter_timing_key);
-EXPORT_SYMBOL_GPL(kvmeter_timing_key);
+KVMETER_EXPORT(kvmeter_timing_key);
 
 const u8 kvmeter_class_of[KVMETER_REASON_END] = {
 #define KVMETER_ROW(name, class) \
 	[KVMETER_REASON(name)] = KVMETER_CLASS(class)
 #include <asm/kvmeter_reasons.h>
 };
-EXPORT_SYMBOL_GPL(kvmeter_class_of);
+KVMETER_EXPORT(kvmeter_class_of);
 
 /* The first reason to be away holds: a halted vCPU is also scheduled out. */
 void __kvmeter_go_away(struct kvm_vcpu *vcpu, enum kvmeter_away where)

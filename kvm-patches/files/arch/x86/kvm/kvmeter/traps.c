@@ -2,7 +2,7 @@
 /* The switch that makes CR3 writes, INVPCID and INVLPG exit despite TDP. */
 #include <linux/kvm_host.h>
 
-#include "kvm_cache_regs.h"
+#include "kvmeter/compat.h"
 #include "kvmeter/paging.h"
 #include "kvmeter/traps.h"
 #include "mmu.h"
@@ -29,7 +29,8 @@ void kvmeter_set_traps(struct kvm_vcpu *vcpu, u32 events, u32 budget)
 
 	lockdep_assert_held(&vcpu->mutex);
 
-	if (!tdp_enabled)
+	/* A guest that can't be trapped may have no controls to update, either. */
+	if (!tdp_enabled || (!events && !state->events))
 		return;
 
 	if (events & kvm_x86_ops.kvmeter_coupled_events)
@@ -61,7 +62,7 @@ void kvmeter_charge_trap(struct kvm_vcpu *vcpu, u32 event)
 	if (stat->budget && !--stat->budget)
 		kvm_make_request(KVM_REQ_KVMETER_DISARM, vcpu);
 }
-EXPORT_SYMBOL_GPL(kvmeter_charge_trap);
+KVMETER_EXPORT(kvmeter_charge_trap);
 
 int kvmeter_traps_attr(struct kvm_vcpu *vcpu, unsigned int ioctl,
 		       struct kvm_device_attr *attr)

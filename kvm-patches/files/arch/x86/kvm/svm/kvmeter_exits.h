@@ -6,6 +6,7 @@
 #include <linux/nospec.h>
 
 #include "kvmeter/exits.h"
+#include "kvmeter_compat.h"
 #include "svm.h"
 
 /* The dense, low exit codes that decide a reason by themselves. */
@@ -61,7 +62,8 @@ static const u8 svm_kvmeter_reasons[] = {
 static __always_inline unsigned long svm_kvmeter_reason(struct vcpu_svm *svm)
 {
 	struct vmcb_control_area *control = &svm->vmcb->control;
-	unsigned long code = control->exit_code;
+	/* Some hypervisors leave out the upper half of a negative code. */
+	unsigned long code = (u32)control->exit_code;
 
 	if (likely(code < ARRAY_SIZE(svm_kvmeter_reasons))) {
 		code = array_index_nospec(code, ARRAY_SIZE(svm_kvmeter_reasons));
@@ -92,7 +94,7 @@ static __always_inline unsigned long svm_kvmeter_reason(struct vcpu_svm *svm)
 	case (u32)SVM_EXIT_ERR:
 		return KVMETER_REASON(entry_failed);
 	default:
-		return KVMETER_REASON(other);
+		return svm_kvmeter_newer_reason(code);
 	}
 }
 

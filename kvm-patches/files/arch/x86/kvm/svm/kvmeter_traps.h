@@ -4,13 +4,14 @@
 
 #include "cpuid.h"
 #include "kvmeter/traps.h"
+#include "kvmeter_compat.h"
 #include "svm.h"
 
 /* Whether the INVPCID intercept is free, i.e. not needed to inject #UD. */
 static inline bool svm_kvmeter_owns_invpcid(struct kvm_vcpu *vcpu)
 {
 	return kvm_cpu_cap_has(X86_FEATURE_INVPCID) &&
-	       guest_cpuid_has(vcpu, X86_FEATURE_INVPCID);
+	       svm_kvmeter_guest_has_invpcid(vcpu);
 }
 
 static inline void svm_kvmeter_update_trap(struct kvm_vcpu *vcpu, u32 event,
@@ -51,7 +52,7 @@ static inline void svm_kvmeter_strip_traps(struct kvm_vcpu *vcpu,
 static inline bool svm_kvmeter_is_encrypted(struct kvm *kvm)
 {
 	/* The type is set at creation, but legacy SEV VMs have none. */
-	return kvm->arch.vm_type == KVM_X86_SEV_VM || sev_guest(kvm);
+	return kvm->arch.vm_type == KVM_X86_SEV_VM || svm_kvmeter_sev_is_active(kvm);
 }
 
 #endif /* __KVM_X86_SVM_KVMETER_TRAPS_H */

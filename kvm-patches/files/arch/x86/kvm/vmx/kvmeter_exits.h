@@ -1,11 +1,12 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* VMX exit reasons, in vendor-neutral terms.  For vmx.c alone. */
+/* VMX exit reasons, in vendor-neutral terms. */
 #ifndef __KVM_X86_VMX_KVMETER_EXITS_H
 #define __KVM_X86_VMX_KVMETER_EXITS_H
 
 #include <linux/nospec.h>
 
 #include "kvmeter/exits.h"
+#include "kvmeter_compat.h"
 #include "vmx.h"
 
 /* The reasons that the basic exit reason decides by itself. */
@@ -81,13 +82,13 @@ static enum kvmeter_reason vmx_kvmeter_cr_reason(unsigned long qualification)
 	}
 }
 
-static noinline unsigned long vmx_kvmeter_decode_reason(struct vcpu_vmx *vmx)
+static noinline unsigned long vmx_kvmeter_decode_reason(struct kvm_vcpu *vcpu)
 {
-	u32 basic = vmx->exit_reason.basic;
-	struct kvm_vcpu *vcpu = &vmx->vcpu;
+	union vmx_exit_reason raw = vmx_kvmeter_raw_reason(vcpu);
+	u32 basic = raw.basic;
 	u32 intr_info;
 
-	if (vmx->fail || vmx->exit_reason.failed_vmentry)
+	if (basic == VMX_KVMETER_NOT_ENTERED || raw.failed_vmentry)
 		return KVMETER_REASON(entry_failed);
 
 	if (basic == EXIT_REASON_CR_ACCESS)
@@ -102,17 +103,17 @@ static noinline unsigned long vmx_kvmeter_decode_reason(struct vcpu_vmx *vmx)
 		return KVMETER_REASON(exception);
 	}
 
-	/* An ordinary reason gets here if it came with a flag, e.g. bus lock. */
 	if (basic >= ARRAY_SIZE(vmx_kvmeter_reasons))
-		return KVMETER_REASON(other);
+		return vmx_kvmeter_newer_reason(basic);
 
+	/* An ordinary reason gets here if it came with a flag, e.g. bus lock. */
 	basic = array_index_nospec(basic, ARRAY_SIZE(vmx_kvmeter_reasons));
 	return vmx_kvmeter_reasons[basic] ? : KVMETER_REASON(other);
 }
 
-static __always_inline unsigned long vmx_kvmeter_reason(struct vcpu_vmx *vmx)
+static __always_inline unsigned long vmx_kvmeter_reason(struct kvm_vcpu *vcpu)
 {
-	unsigned long full = vmx->exit_reason.full;
+	unsigned long full = vmx_kvmeter_raw_reason(vcpu).full;
 	unsigned long reason;
 
 	if (likely(full < ARRAY_SIZE(vmx_kvmeter_reasons))) {
@@ -121,7 +122,7 @@ static __always_inline unsigned long vmx_kvmeter_reason(struct vcpu_vmx *vmx)
 		if (likely(reason))
 			return reason;
 	}
-	return vmx_kvmeter_decode_reason(vmx);
+	return vmx_kvmeter_decode_reason(vcpu);
 }
 
 #endif /* __KVM_X86_VMX_KVMETER_EXITS_H */

@@ -3,6 +3,7 @@
 #include <asm/kvmeter.h>
 
 #include "kvm_util.h"
+#include "kvmeter_compat.h"
 #include "processor.h"
 #include "svm_util.h"
 #include "test_util.h"
@@ -96,12 +97,10 @@ static void l2_guest(void)
 /* L1 intercepts nothing that L2 does but its final #UD. */
 static void l1_guest(void *nested)
 {
-	unsigned long stack[512];
-
 	if (this_cpu_has(X86_FEATURE_VMX)) {
 		GUEST_ASSERT(prepare_for_vmx_operation(nested));
 		GUEST_ASSERT(load_vmcs(nested));
-		prepare_vmcs(nested, l2_guest, &stack[ARRAY_SIZE(stack) - 1]);
+		prepare_l2_vmcs(nested, l2_guest);
 		vmwrite(CPU_BASED_VM_EXEC_CONTROL,
 			(uint32_t)rdmsr(MSR_IA32_VMX_TRUE_PROCBASED_CTLS) |
 			CPU_BASED_ACTIVATE_SECONDARY_CONTROLS);
@@ -111,7 +110,7 @@ static void l1_guest(void *nested)
 	} else {
 		struct svm_test_data *svm = nested;
 
-		generic_svm_setup(svm, l2_guest, &stack[ARRAY_SIZE(stack) - 1]);
+		prepare_l2_vmcb(svm, l2_guest);
 		svm->vmcb->control.intercept_exceptions |= BIT(UD_VECTOR);
 		run_guest(svm->vmcb, svm->vmcb_gpa);
 	}
@@ -356,7 +355,7 @@ static void test_cr3_is_fresh_when_trap_is_set(void)
 /* Start with traps or without, and switch while L2 is running. */
 static void run_nested(uint32_t before, uint32_t after)
 {
-	vm_vaddr_t nested;
+	uint64_t nested;
 
 	create(l1_guest);
 	if (kvm_cpu_has(X86_FEATURE_VMX))
