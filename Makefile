@@ -2,6 +2,9 @@
 BIN := .venv/bin
 # The queue that worktree, refresh and export act on: kvm, qemu or guest.
 QUEUE ?= kvm
+# And its version, if not the default: VERSION="--linux 7.3"
+VERSION :=
+NEWEST := --linux 7.3 --qemu 11.1
 
 .PHONY: run test test-all build lint bench stress worktree refresh export clean setup test-setup
 
@@ -13,6 +16,7 @@ test: test-setup build lint
 
 test-all: test-setup build lint
 	$(BIN)/pytest -n 2 --dist loadgroup -m ''
+	$(BIN)/pytest -n 2 --dist loadgroup host-tools/tests/lab $(NEWEST)
 
 stress: test-setup build
 	$(BIN)/pytest -n 2 --dist loadgroup host-tools/tests/lab/test_stress.py --debug-kernel --flips 2000
@@ -29,17 +33,19 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/kvmeter patches check kvm
+	$(BIN)/kvmeter patches check kvm $(NEWEST)
 	$(BIN)/kvmeter patches check qemu
+	$(BIN)/kvmeter patches check qemu $(NEWEST)
 	$(BIN)/kvmeter patches check guest
 
 worktree: setup
-	@$(BIN)/kvmeter patches open $(QUEUE) work/$(QUEUE)
+	@$(BIN)/kvmeter patches open $(QUEUE) work/$(QUEUE) $(VERSION)
 
 refresh: setup
-	@$(BIN)/kvmeter patches refresh $(QUEUE) work/$(QUEUE)
+	@$(BIN)/kvmeter patches refresh $(QUEUE) work/$(QUEUE) $(VERSION)
 
 export: setup
-	@$(BIN)/kvmeter patches export $(QUEUE) export/$(QUEUE)
+	@$(BIN)/kvmeter patches export $(QUEUE) export/$(QUEUE) $(VERSION)
 
 # Leaves work/, which may hold edits, and the cache of builds.
 clean:

@@ -4,6 +4,7 @@
 import re
 import shutil
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,9 @@ from kvmeter.build.steps import Step
 from kvmeter.errors import KvmeterError
 
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+_SECURITY = "Debian-Security"
+# An archive's address, suite and label.
+Mirror = tuple[str, str, str]
 
 
 @dataclass(frozen=True)
@@ -21,8 +25,8 @@ class Package:
     source_suite: str | None = None
 
 
-def _mirrors() -> list[tuple[str, str, str]]:
-    """The address, suite and label of each Debian archive that this machine's apt uses."""
+def _mirrors() -> list[Mirror]:
+    """Each Debian archive that this machine's apt uses."""
     if not shutil.which("apt-get") or not _KEYRING.exists():
         return []
     fields = "$(ORIGIN)|$(REPO_URI)|$(CODENAME)|$(LABEL)"
@@ -40,23 +44,35 @@ def _mirrors() -> list[tuple[str, str, str]]:
     ).stdout
     pairs = sorted({tuple(line.split("|")) for line in listing.splitlines()})
     return [
-        (uri, suite, "Debian-Security" if "security" in uri else "Debian")
+        (uri, suite, _SECURITY if "security" in uri else "Debian")
         for uri, suite in pairs
         if re.search(r"/debian(-security)?/?$", uri)
     ]
 
 
-def _sources_list(package: Package) -> str:
+def _sources(package: Package, mirrors: list[Mirror]) -> list[str]:
     signed = f"[signed-by={_KEYRING}]"
     if package.source_suite is None:
-        return "".join(f"deb {signed} {uri} {suite} main\n" for uri, suite, _ in _mirrors())
-    uris = [uri for uri, _, label in _mirrors() if label == "Debian"]
-    return f"deb-src {signed} {uris[0]} {package.source_suite} main\n" if uris else ""
+        return [f"deb {signed} {uri} {suite} main\n" for uri, suite, _ in mirrors]
+    uris = [uri for uri, _, label in mirrors if label == "Debian"]
+    return [f"deb-src {signed} {uri} {package.source_suite} main\n" for uri in uris[:1]]
+
+
+def likely_security_mirrors(mirrors: list[Mirror]) -> list[Mirror]:
+    """Debian 12 has Linux 6.12 only as a security update, which a minimal system does not list."""
+    if any(label == _SECURITY for *_, label in mirrors):
+        return []
+    return [
+        (f"{uri.rstrip('/')}-security/", f"{suite}-security", _SECURITY)
+        for uri, suite, _ in mirrors
+        if "-" not in suite
+    ][:1]
 
 
 def private_apt(package: Package, step: Step, remedy: str) -> list[str]:
     """Fetch the lists that `package` is in to the step's apt/. Returns the options to use them."""
-    sources = _sources_list(package)
+    mirrors = _mirrors()
+    sources = _sources(package, mirrors)
     if not sources:
         raise KvmeterError(
             f"{package.name} comes from Debian's archive, which this machine's apt does not use: "
@@ -65,15 +81,23 @@ def private_apt(package: Package, step: Step, remedy: str) -> list[str]:
     state = empty_directory(step.directory / "apt")
     for name in ("parts", "lists/partial", "cache"):
         (state / name).mkdir(parents=True)
-    (state / "sources.list").write_text(sources)
     private = [
         f"-oDir::Etc::SourceList={state}/sources.list",
         f"-oDir::Etc::SourceParts={state}/parts",
         f"-oDir::State::Lists={state}/lists",
         f"-oDir::Cache={state}/cache",
     ]
-    step.run("apt-get", *private, "update")
-    return private
+
+    def update(lines: list[str]) -> list[str]:
+        (state / "sources.list").write_text("".join(lines))
+        step.run("apt-get", *private, "update")
+        return private
+
+    if guessed := _sources(package, likely_security_mirrors(mirrors)):
+        # Not every mirror carries that archive.
+        with suppress(KvmeterError):
+            return update(sources + guessed)
+    return update(sources)
 
 
 def download(package: Package, series: str, step: Step, option: str) -> Path:
@@ -94,7 +118,8 @@ def download(package: Package, series: str, step: Step, option: str) -> Path:
             shutil.rmtree(step.directory / "apt")
             return target
     raise KvmeterError(
-        f"Debian's archive serves no {package.name} {series}: give a tree or tarball with {option}",
+        f"this machine's apt finds no {package.name} {series}: add Debian's security archive to it, "
+        f"or give a tree or tarball with {option}",
         evidence,
     )
 

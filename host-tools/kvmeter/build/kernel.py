@@ -115,10 +115,8 @@ def prepare_kernel(source: Source, fragments: tuple[str, ...]) -> Kernel:
     key = content_key(source.key, *config_options(fragments, source.series), "prepared")
 
     def build(out: Path) -> None:
-        with _configured(f"Preparing Linux {source.release}", source, fragments, {}) as (
-            step,
-            make,
-        ):
+        title = f"Preparing Linux {source.release}"
+        with _configured(title, source, fragments, {}) as (step, make):
             step.run(*make, JOBS, "modules_prepare")
             _keep_objects(step, out)
 

@@ -124,8 +124,8 @@ def refresh(queue: PatchQueue, tree: Path) -> None:
         raise KvmeterError(f"{tree} is on no branch: finish the rebase first")
     if (tree / _QUEUE_KEY).read_text() != queue.key:
         raise KvmeterError(
-            f"{queue.root} has changed since {tree} was opened, and a refresh would undo that: "
-            "open a new work tree, and carry your commits over to it"
+            f"{tree} is not for {queue.series}, or {queue.root} has changed since it was opened: "
+            "give its version, or open a new work tree and carry your commits over to it"
         )
     files = queue_files(tree, queue)
     release = git(tree, "log", "-1", "--format=%s", BASE_TAG).split()[-1]

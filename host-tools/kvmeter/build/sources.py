@@ -25,6 +25,10 @@ def _qemu_release(tree: Path) -> str:
     return (tree / "VERSION").read_text(errors="replace").strip()
 
 
+def _series(release: str) -> str:
+    return ".".join(release.split(".")[:2])
+
+
 @dataclass(frozen=True)
 class Project:
     name: str
@@ -70,7 +74,15 @@ class Source:
 
     @property
     def series(self) -> str:
-        return ".".join(self.release.split(".")[:2])
+        return _series(self.release)
+
+
+def series_of_tree(project: Project, own: Path | None) -> str | None:
+    """None for a tarball, which takes long to look into, and where there are no patches."""
+    if not own or not (own / project.landmark).is_dir():
+        return None
+    series = _series(project.read_release(own))
+    return series if series in project.packages else None
 
 
 def pristine_source(project: Project, series: str, own: Path | None = None) -> Source:
@@ -98,10 +110,11 @@ def _check(project: Project, series: str, tree: Path, given: Path) -> None:
             f"{project.option} {given} is not {project.title}'s source: no {project.landmark} in it"
         )
     release = project.read_release(tree)
-    if not f"{release}.".startswith(f"{series}."):
-        raise KvmeterError(
-            f"{project.option} {given} is {project.title} {release}; the patches are for {series}"
-        )
+    found = f"{project.option} {given} is {project.title} {release}"
+    if _series(release) not in project.packages:
+        raise KvmeterError(f"{found}; the patches are for {' and '.join(project.packages)}")
+    if _series(release) != series:
+        raise KvmeterError(f"{found}, not {series}: give --{project.name} {_series(release)}")
 
 
 def _from_debian(project: Project, series: str, out: Path) -> None:

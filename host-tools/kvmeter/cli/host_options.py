@@ -3,12 +3,13 @@
 
 import shlex
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
 
-from kvmeter.build.sources import LINUX, QEMU
+from kvmeter.build.sources import LINUX, QEMU, Project, series_of_tree
 from kvmeter.build.stack import Stack
 from kvmeter.cli.options import PATH, Command, mask_option, mebibytes, option_group
 from kvmeter.errors import KvmeterError
@@ -20,18 +21,30 @@ from kvmeter.vm.names import parse_events
 from kvmeter.vm.spec import GuestSpec
 
 
-def _stack(linux: str, qemu: str, linux_source: Path | None, qemu_source: Path | None) -> Stack:
+def _stack(
+    linux: str | None, qemu: str | None, linux_source: Path | None, qemu_source: Path | None
+) -> Stack:
     for option, path in ((LINUX.option, linux_source), (QEMU.option, qemu_source)):
         if path and not path.exists():
             raise KvmeterError(f"{option} {path}: no such file or directory")
+    linux = linux or series_of_tree(LINUX, linux_source) or Stack.linux
+    qemu = qemu or series_of_tree(QEMU, qemu_source) or Stack.qemu
     return Stack(linux, qemu, linux_source, qemu_source)
+
+
+def _series_option(project: Project, default: str) -> Callable[[Command], Command]:
+    return click.option(
+        f"--{project.name}",
+        type=click.Choice(list(project.packages)),
+        help=f"Which {project.title} [that of your own tree, or {default}].",
+    )
 
 
 build_options = option_group(
     "stack",
     _stack,
-    click.option("--linux", type=click.Choice(list(LINUX.packages)), default=Stack.linux),
-    click.option("--qemu", type=click.Choice(list(QEMU.packages)), default=Stack.qemu),
+    _series_option(LINUX, Stack.linux),
+    _series_option(QEMU, Stack.qemu),
     click.option("--linux-source", type=PATH, help="Your own tree or tarball, not Debian's."),
     click.option("--qemu-source", type=PATH, help="Your own tree or tarball, not Debian's."),
 )

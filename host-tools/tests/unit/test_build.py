@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from kvmeter.build import patch_workflow
 from kvmeter.build.cache import product, read_tree, write_changed
+from kvmeter.build.debian import likely_security_mirrors
 from kvmeter.build.kernel import config_options
 from kvmeter.build.layout import moved_fields
 from kvmeter.build.overlay import lay_over
@@ -16,6 +17,7 @@ from kvmeter.build.patch_queue import PatchQueue, git
 from kvmeter.build.sources import QEMU, pristine_source
 from kvmeter.build.steps import Step
 from kvmeter.errors import KvmeterError
+from support import assert_refused, kvmeter_as_typed
 
 LINES = b"".join(b"line %d\n" % number for number in range(20))
 UPSTREAM = {"VERSION": b"10.0.3\n", "accel/kvm/kvm.c": LINES}
@@ -152,6 +154,21 @@ def test_a_users_tree_is_keyed_by_its_content(source, tmp_path):
     (upstream / "VERSION").write_text("9.2.0\n")
     with pytest.raises(KvmeterError, match=r"is QEMU 9\.2\.0; the patches are for 10\.0"):
         pristine_source(QEMU, "10.0", upstream)
+
+
+def test_a_users_tree_chooses_its_version(tmp_path):
+    write_changed(tmp_path / "new", UPSTREAM | {"VERSION": b"11.1.2\n"})
+    check = ("patches", "check", "qemu", "--qemu-source", tmp_path / "new")
+    assert_refused(kvmeter_as_typed(*check), "0001-", "does not apply")
+    assert_refused(kvmeter_as_typed(*check, "--qemu=10.0"), "11.1.2, not 10.0: give --qemu 11.1")
+
+
+def test_a_minimal_system_gets_the_security_archive_beside_its_mirror():
+    main = ("http://mirror.example/debian/", "bookworm", "Debian")
+    updates = ("http://mirror.example/debian/", "bookworm-updates", "Debian")
+    security = ("http://mirror.example/debian-security/", "bookworm-security", "Debian-Security")
+    assert likely_security_mirrors([updates, main]) == [security]
+    assert likely_security_mirrors([main, security]) == []
 
 
 def test_a_users_tarball(source, tmp_path):
