@@ -118,8 +118,8 @@ def download(package: Package, series: str, step: Step, option: str) -> Path:
             shutil.rmtree(step.directory / "apt")
             return target
     raise KvmeterError(
-        f"this machine's apt finds no {package.name} {series}: add Debian's security archive to it, "
-        f"or give a tree or tarball with {option}",
+        f"this machine's apt finds no {package.name} {series}: "
+        f"add Debian's security archive to it, or give a tree or tarball with {option}",
         evidence,
     )
 

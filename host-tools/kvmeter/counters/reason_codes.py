@@ -38,7 +38,7 @@ _INTEL = """
     invlpg 14=INVLPG
     rdpmc 15=RDPMC
     rdtsc 16=RDTSC 51=RDTSCP
-    hypercall 18=VMCALL
+    hypercall 18=VMCALL 77=TDCALL
     nested_entry 20=VMLAUNCH 24=VMRESUME
     nested_insn 19=VMCLEAR 21=VMPTRLD 22=VMPTRST 23=VMREAD 25=VMWRITE 26=VMOFF 27=VMON
     nested_insn 50=INVEPT 53=INVVPID 59=VMFUNC
@@ -67,7 +67,7 @@ _INTEL = """
     bus_lock 74=BUS_LOCK
     notify 75=NOTIFY
     other 57=RDRAND 60=ENCLS 61=RDSEED 63=XSAVES 64=XRSTORS 67=UMWAIT 68=TPAUSE
-    other 76=SEAMCALL 77=TDCALL
+    other 76=SEAMCALL
 """
 _EXCEPTIONS = "DE DB - BP OF BR UD NM DF - TS NP SS GP PF - MF AC MC XF".split()  # noqa: SIM905
 _AMD = f"""

@@ -12,7 +12,9 @@ from checks import EVENTS_PER_ROUND
 from inside_lab import kvmeter_in, lab_with_kvmeter
 from kvmeter.cleanup import scratch_directory
 from kvmeter.counters.live import LibvirtVm, NotAcceleratedError
-from support import PATIENCE, assert_refused, kvmeter, wait_until
+from kvmeter.vm.guest import start_guest
+from manual import Desk, commands_that_need, with_options
+from support import PATIENCE, assert_refused, guest_spec, kvmeter, wait_for, wait_until
 
 pytestmark = pytest.mark.xdist_group("libvirt")
 
@@ -163,3 +165,24 @@ def test_a_hung_domain_and_an_emulated_one_do_not_hide_a_healthy_one(libvirt):
     assert (result.returncode, list(errors)[-1], errors["healthy"]) == (2, "hung", None)
     assert "does not run on KVM" in errors["emulated"]
     assert "20 s" in errors["hung"]
+
+
+def test_the_manuals_commands_for_a_running_vm(libvirt, short_path):
+    desk = Desk(short_path, short_path / "cache")
+    desk.environment["LIBVIRT_DEFAULT_URI"] = libvirt.uri
+    # What each that does not end by itself shows once it works.
+    endless = {"kvmeter top": "web", "kvmeter export": "Serving", "--count 0": "exits"}
+    with (
+        libvirt.paused_domain("web") as domain,
+        start_guest(libvirt.lab, guest_spec("counts", "stay"), one_boot=False) as guest,
+        guest.publish_qmp(short_path / "vm.sock"),
+    ):
+        libvirt.run_guest(domain)
+        wait_for(guest, "SUMMARY")
+        for line in commands_that_need("a running VM"):
+            line = line.replace("qemu:///system", f"'{libvirt.uri}'")
+            line = line.replace("/run/qemu-server/*.qmp", "*.sock").replace(
+                "export", "export --port=0"
+            )
+            until = next((shown for words, shown in endless.items() if words in line), None)
+            desk.check(with_options(line, f"--timeout={PATIENCE}"), until=until)

@@ -3,6 +3,7 @@
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import click
@@ -10,37 +11,40 @@ import pytest
 from kvmeter.cli.main import kvmeter as main_group
 from kvmeter.experiments.definition import parse_experiment
 from kvmeter.experiments.toml_file import parse_toml
+from manual import PAGES, ROOT, Desk, commands_that_need, shown_lines
 from support import kvmeter
+from synthetic import CR3_COST, make_result, save
 
-ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-def shown_commands(page, program):
-    """The words after `program`, in each line of an indented block."""
-    text = page.read_text().replace("\\\n", " ")
-    pattern = rf"^ {{4,}}(?:\$ |.* \| )?(?:sudo )?{program} (?! )(.*)"
-    for line in re.findall(pattern, text, re.M):
-        yield shlex.split(re.split(r" [|>] ", line)[0], comments=True)
+@pytest.mark.parametrize("line", commands_that_need("files"))
+def test_a_command_on_files_works_as_shown(line, tmp_path):
+    desk = Desk(tmp_path, tmp_path / "cache")
+    for name in ("pti", "results/pti", "before", "after"):
+        save(make_result(), tmp_path / name)
+    save(make_result(CR3_COST), tmp_path / "results/cr3-cost")
+    shutil.copy(Path(__file__).with_name("recording-version-1.jsonl"), tmp_path / "night.jsonl")
+    desk.check(line)
 
 
 def parse(command, words):
     """Options, their choices and the number of arguments. Files need not exist."""
-    if isinstance(command, click.Group):
-        return parse(command.get_command(click.Context(command), words[0]), words[1:])
     values, extra, _ = command.make_parser(click.Context(command)).parse_args(words)
-    assert not extra, words
+    assert not extra
     for parameter in command.params:
         value = values.get(parameter.name)
         if isinstance(parameter.type, click.Choice) and isinstance(value, str):
             assert value in parameter.type.choices
-    return command.name
 
 
-def test_every_command_shown_parses_and_every_command_is_listed():
-    shown = [words for page in PAGES for words in shown_commands(page, "kvmeter")]
-    assert len({parse(main_group, list(words)) for words in shown}) > 12
+@pytest.mark.parametrize("line", [*commands_that_need("minutes"), *commands_that_need("hardware")])
+def test_a_command_that_is_not_run_here_parses(line):
+    _, name, *words = shlex.split(line)
+    parse(main_group.get_command(click.Context(main_group), name), words)
+
+
+def test_every_command_is_listed():
     listed = (ROOT / "docs/commands.md").read_text()
     for name in main_group.list_commands(click.Context(main_group)):
         assert re.search(rf"^\|.*`{name}[ `]", listed, re.M), name
@@ -48,7 +52,7 @@ def test_every_command_shown_parses_and_every_command_is_listed():
 
 def test_every_make_target_shown_exists():
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
-    shown = {words[0] for page in PAGES for words in shown_commands(page, "make")}
+    shown = {line.split()[1] for line in shown_lines("make")}
     assert {"run", "test"} <= shown <= set(targets)
 
 

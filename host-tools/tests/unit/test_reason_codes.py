@@ -28,6 +28,13 @@ def test_the_kernel_patches_agree(vendor, directory):
         assert (reason_of_name(constant), vendor in vendors_of_name(constant)) == (reason, True)
 
 
+def test_the_codes_of_newer_kernels_agree():
+    patch = next(data_directory("kvm-patches").glob("7.3/0001-*")).read_text()
+    rows = re.findall(r"case (\w+):\n\+\s+return KVMETER_REASON\((\w+)\)", patch)
+    assert len(rows) == 5
+    assert [(constant, reason_of_name(constant)) for constant, _ in rows] == rows
+
+
 @pytest.mark.parametrize(
     ("name", "vendor", "reason"),
     [
