@@ -16,7 +16,7 @@ test: test-setup build lint
 
 test-all: test-setup build lint
 	$(BIN)/pytest -n 2 --dist loadgroup -m ''
-	$(BIN)/pytest -n 2 --dist loadgroup host-tools/tests/lab $(NEWEST)
+	$(BIN)/pytest -n 2 --dist loadgroup host-tools/tests/lab $(NEWEST) -k "not test_manual.py"
 
 stress: test-setup build
 	$(BIN)/pytest -n 2 --dist loadgroup host-tools/tests/lab/test_stress.py --debug-kernel --flips 2000

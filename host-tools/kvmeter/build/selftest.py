@@ -14,7 +14,7 @@ from kvmeter.build.steps import JOBS, Step
 _SELFTESTS = "tools/testing/selftests"
 # Not every version has all of these.
 _DIRECTORIES = (
-    *(f"{_SELFTESTS}/{name}" for name in ("kvm", "cgroup/lib", "vfio/lib")),
+    *(f"{_SELFTESTS}/{name}" for name in ("kvm", "cgroup/lib", "clone3", "vfio/lib")),
     *(f"tools/{name}" for name in ("include", "arch/x86", "build")),
 )
 _FILES = (
