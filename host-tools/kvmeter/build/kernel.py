@@ -68,7 +68,7 @@ def _configure(step: Step, make: tuple[str, ...], source: Source, options: list[
 
 
 @contextmanager
-def _configured(
+def configured_kernel(
     title: str, source: Source, fragments: tuple[str, ...], patched: Files
 ) -> Iterator[tuple[Step, tuple[str, ...]]]:
     """The build tree that all kernels of these fragments share, and the make that builds in it."""
@@ -102,7 +102,7 @@ def build_kernel(source: Source, fragments: tuple[str, ...], patched: Files) -> 
 
     def build(out: Path) -> None:
         title = f"Building Linux {source.release}{', patched' if patched else ''}"
-        with _configured(title, source, fragments, patched) as (step, make):
+        with configured_kernel(title, source, fragments, patched) as (step, make):
             identity = {"KBUILD_BUILD_USER": "kvmeter", "KBUILD_BUILD_HOST": "lab"}
             step.run(*make, JOBS, "bzImage", "modules", env=identity)
             _keep_objects(step, out)
@@ -116,7 +116,7 @@ def prepare_kernel(source: Source, fragments: tuple[str, ...]) -> Kernel:
 
     def build(out: Path) -> None:
         title = f"Preparing Linux {source.release}"
-        with _configured(title, source, fragments, {}) as (step, make):
+        with configured_kernel(title, source, fragments, {}) as (step, make):
             step.run(*make, JOBS, "modules_prepare")
             _keep_objects(step, out)
 

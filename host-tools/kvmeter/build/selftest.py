@@ -24,6 +24,8 @@ _FILES = (
     "tools/lib/rbtree.c",
 )
 _UAPI = "arch/x86/include/uapi"
+# The test uses no VFIO, whose library would need libuuid here and in the lab.
+_WITHOUT_VFIO = ("LIBVFIO_O=", "LDLIBS=-ldl")
 
 
 def build_selftest(source: Source, queue: PatchQueue) -> Path:
@@ -43,7 +45,7 @@ def build_selftest(source: Source, queue: PatchQueue) -> Path:
             program = work / "tree" / test.removesuffix(".c")
             includes = f"KHDR_INCLUDES=-isystem {work}/headers/usr/include"
             ours = f"EXTRA_CFLAGS=-Werror -idirafter {work}/tree/{_UAPI}"
-            step.run("make", JOBS, includes, ours, program, cwd=directory)
+            step.run("make", JOBS, includes, ours, *_WITHOUT_VFIO, program, cwd=directory)
             shutil.copy(program, out)
 
     return product("selftest", content_key(source.key, patched), build) / "kvmeter_test"

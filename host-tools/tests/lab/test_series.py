@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 from checks import assert_events_exact, run_counts, run_selftest
 from kvmeter.build.cache import read_tree, write_changed
-from kvmeter.build.kernel import prepare_kernel
+from kvmeter.build.kernel import configured_kernel, prepare_kernel
 from kvmeter.build.kvm_modules import MODULES, modules_from
 from kvmeter.build.patch_queue import git
 from kvmeter.build.patch_workflow import export
@@ -144,6 +144,15 @@ def test_the_exported_qemu_series_builds_at_every_patch(series, tmp_path):
         with configured_qemu(stack.pristine_qemu, files) as (step, objects):
             assert ": warning: " not in step.run("ninja", JOBS, PROGRAM, cwd=objects)
             assert series in step.run(objects / PROGRAM, "--version")
+
+
+def test_the_exported_guest_series_builds_at_every_patch(tmp_path):
+    stack = Stack()
+    source = stack.pristine_linux
+    for files in mailed_stages(stack.guest_queue, source, tmp_path):
+        with configured_kernel("Building", source, stack.kernel_config, files) as (step, make):
+            assert ": warning: " not in step.run(*make, JOBS, "vmlinux")
+            assert b"kvmeter" in (step.directory / "objects/vmlinux").read_bytes()
 
 
 @pytest.mark.parametrize("series", LINUX.packages)
