@@ -27,11 +27,7 @@ NEEDS = {
     "files": r"",
 }
 # The other programs in the manual's lines must not really run.
-_STAND_INS = """
-sudo() { "$@"; }
-ssh() { sleep 1; }
-perf() { cat exits.txt; }
-"""
+_STAND_INS = {"sudo": 'exec "$@"', "ssh": "sleep 1", "perf": "cat exits.txt"}
 _SUITE = b"""
 [smap]
 file = features.flat
@@ -70,7 +66,7 @@ class Desk:
     def __init__(self, directory, cache):
         self.directory = directory
         self.environment = os.environ | {
-            "PATH": f"{Path(KVMETER).parent}:{os.environ['PATH']}",
+            "PATH": f"{directory}/bin:{Path(KVMETER).parent}:{os.environ['PATH']}",
             "HOME": str(directory),
             "KVMETER_CACHE": str(cache),
             "TERM": "xterm",
@@ -86,7 +82,10 @@ class Desk:
         files["on-named.txt"] = files["on-host.txt"].replace(b" smep", b"")
         own = re.search(r"```toml\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.S)
         files |= {"mine.toml": own[1].encode(), "kvm-unit-tests/x86/unittests.cfg": _SUITE}
+        files |= {f"bin/{name}": f"#!/bin/sh\n{job}\n".encode() for name, job in _STAND_INS.items()}
         write_changed(directory, files)
+        for name in _STAND_INS:
+            (directory / "bin" / name).chmod(0o755)
 
     def add_guests(self, stack):
         shutil.copy(stack.bare_guests / "counts.flat", self.directory / "guest.flat")
@@ -96,7 +95,7 @@ class Desk:
         """In a terminal, with Ctrl-C once `until` is shown. Returns the status and the screen."""
         screen, terminal = pty.openpty()
         termios.tcsetwinsize(terminal, (50, 160))
-        argv = ["bash", "-c", _STAND_INS + line]
+        argv = ["bash", "-c", line]
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
         shown = b""
         with (

@@ -23,6 +23,9 @@ class KernelLog:
     def tail(self) -> str:
         return "\n".join(self._console.read_text(errors="replace").splitlines()[-15:])
 
+    def shows(self, text: str) -> bool:
+        return text.encode() in self._unchecked()
+
     def has_trouble(self) -> bool:
         return bool(_TROUBLE.search(self._unchecked()))
 

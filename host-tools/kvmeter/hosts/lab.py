@@ -28,6 +28,7 @@ from kvmeter.hosts.mailbox import DISK_BYTES, Mailbox
 from kvmeter.progress import log
 
 _BOOT_SECONDS = 600
+_FLUSH_SECONDS = 10
 _BOOT_FAILURE = re.compile("Kernel panic|Failed to execute /init")
 _SLOWEST_BYTES_PER_SECOND = 200_000
 
@@ -61,6 +62,7 @@ class Lab(Host):
         self._channel = channel
         self._kernel_log = KernelLog(directory / "console")
         self._workspaces = itertools.count(1)
+        self._flushes = itertools.count(1)
         self._kvm: list[list[str]] = []
 
     @property
@@ -162,6 +164,15 @@ class Lab(Host):
             first = trouble.splitlines()[0]
             raise KvmeterError(f"the kernel of {self.info.description} warned: {first}", trouble)
 
+    def flush_kernel_log(self) -> None:
+        """A newer kernel leaves most messages to a thread, so the console may lag behind."""
+        mark = f"kvmeter: flush {next(self._flushes)}."
+        for end in self._channel.spawn(["/", "sh", "-c", f"echo '<4>{mark}' >/dev/kmsg"])[1:3]:
+            end.close()
+        deadline = Deadline(_FLUSH_SECONDS)
+        while not self._kernel_log.shows(mark) and not deadline.passed:
+            time.sleep(0.02)
+
     def wait_for_boot(self) -> None:
         deadline = Deadline(_BOOT_SECONDS)
         while not self._channel.greeted.done():
@@ -170,6 +181,7 @@ class Lab(Host):
             time.sleep(0.05)
         self._answer(self._channel.greeted)
         # What the kernel says of the emulator as it boots is no fault of KVM's.
+        self.flush_kernel_log()
         self._kernel_log.take_trouble()
 
     def _answer(self, future: Future[int]) -> int:
@@ -224,4 +236,5 @@ def boot_lab(spec: LabSpec, kvm: KvmChoice) -> Iterator[Lab]:
         lab.wait_for_boot()
         lab.load_kvm(kvm)
         yield lab
+        lab.flush_kernel_log()
         lab.check()

@@ -175,3 +175,8 @@ def test_lab_exec(tmp_path):
 def test_a_dead_lab_is_reported():
     result = kvmeter("lab", "exec", *AMD, "--", "poweroff", "-f")
     assert_refused(result, "stopped answering")
+
+
+def test_a_warning_at_the_last_moment_is_not_lost():
+    result = kvmeter("lab", "exec", "--", "sh", "-c", "echo '<4>BUG: late' >/dev/kmsg")
+    assert_refused(result, "warned: BUG: late")

@@ -69,6 +69,12 @@ def test_a_deadline_kills_the_program_and_its_children(lab):
 @in_labs("intel", "amd")
 def test_a_new_kernel_warning_fails_the_run_and_is_shown(lab):
     report = "<4>WARNING: CPU: 0 PID: 1 at a_test\n"
-    with pytest.raises(KvmeterError, match=r"warned: WARNING: CPU: 0 PID: 1 at a_test"):
+
+    def warn_and_finish():
         lab.run(["sh", "-c", 'printf "$0" >/dev/kmsg', report])
+        lab.flush_kernel_log()
+        lab.check()
+
+    with pytest.raises(KvmeterError, match=r"warned: WARNING: CPU: 0 PID: 1 at a_test"):
+        warn_and_finish()
     assert lab.run(["true"]).status == 0

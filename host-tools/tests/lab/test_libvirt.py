@@ -181,8 +181,7 @@ def test_the_manuals_commands_for_a_running_vm(libvirt, short_path):
         wait_for(guest, "SUMMARY")
         for line in commands_that_need("a running VM"):
             line = line.replace("qemu:///system", f"'{libvirt.uri}'")
-            line = line.replace("/run/qemu-server/*.qmp", "*.sock").replace(
-                "export", "export --port=0"
-            )
+            line = line.replace("/run/qemu-server/*.qmp", "*.sock")
+            line = line.replace("export", "export --port=0")
             until = next((shown for words, shown in endless.items() if words in line), None)
             desk.check(with_options(line, f"--timeout={PATIENCE}"), until=until)
