@@ -2,7 +2,7 @@
 BIN := .venv/bin
 # The queue that worktree, refresh and export act on: kvm, qemu or guest.
 QUEUE ?= kvm
-# And its version, if not the default: VERSION="--linux 7.3"
+# For those and for bench, another version than the default: VERSION="--linux 7.3"
 VERSION :=
 NEWEST := --linux 7.3 --qemu 11.1
 
@@ -22,7 +22,7 @@ stress: test-setup build
 	$(BIN)/pytest -n 2 --dist loadgroup host-tools/tests/lab/test_stress.py --debug-kernel --flips 2000
 
 bench: test-setup build
-	@$(BIN)/python host-tools/scripts/observer_costs.py
+	@$(BIN)/python host-tools/scripts/observer_costs.py $(VERSION)
 	@$(BIN)/python host-tools/scripts/monitoring_costs.py
 
 build: setup

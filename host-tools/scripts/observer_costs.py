@@ -4,6 +4,7 @@
 Exits with status 1 if a target is missed.
 """
 
+import argparse
 import json
 import shutil
 import sys
@@ -11,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvmeter.build.programs import build_programs
+from kvmeter.build.sources import LINUX, QEMU
 from kvmeter.build.stack import Stack
 from kvmeter.counters.entry_costs import entry_guest, measure
 from kvmeter.counters.qmp_source import QmpSource
@@ -122,8 +124,7 @@ def polling_exits(lab: Lab, stack: Stack) -> Target:
     return "vCPU interrupted by 20 snapshots", kicks, 0
 
 
-def run() -> bool:
-    stack = Stack()
+def run(stack: Stack) -> bool:
     if not (perf := shutil.which("perf")):
         raise KvmeterError("this machine lacks perf (on Debian: linux-perf)")
     observe = build_programs("observers", Path(__file__).with_name("observers")) / "observe"
@@ -149,8 +150,11 @@ def run() -> bool:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--linux", choices=LINUX.packages, default=Stack.linux)
+    parser.add_argument("--qemu", choices=QEMU.packages, default=Stack.qemu)
     show_progress()
     try:
-        sys.exit(0 if run() else 1)
+        sys.exit(0 if run(Stack(**vars(parser.parse_args()))) else 1)
     except KvmeterError as error:
         sys.exit(f"{error.evidence}\nkvmeter: {error}".strip())
