@@ -53,6 +53,18 @@ def incompleteness(summary: Summary) -> str | None:
     return None if result.complete else f"{len(result.boots)} of {result.plan.boots} boots ran"
 
 
+def _different_kernels(summary: Summary) -> list[str]:
+    kernels = {
+        boot.levels.get("side"): boot.observed.get("kernel")
+        for boot in summary.result.boots
+        if boot.unit
+    }
+    host, guest = kernels.get("host"), kernels.get("guest")
+    if not host or not guest or host == guest:
+        return []
+    return [f"The host ran Linux {host} and the guest {guest}, so more than the side differs."]
+
+
 def limits(summary: Summary) -> list[str]:
     plan = summary.result.plan
     found = [QUICK] if plan.quick else []
@@ -65,6 +77,7 @@ def limits(summary: Summary) -> list[str]:
             t for k, t in TITLES.items() if all(c.kind != k for c in summary.controls)
         ]:
             found.append(f"There is no {' or '.join(missing)} control to check the verdicts.")
+    found += _different_kernels(summary)
     skipped: dict[str, list[str]] = {}
     for each in plan.skipped:
         skipped.setdefault(each.reason, []).append(settings(each.levels))

@@ -5,6 +5,7 @@ import csv
 import io
 
 import pytest
+from kvmeter.build.stack import GUEST_LINUX
 from kvmeter.experiments.store import read_result
 from support import assert_refused, kvmeter
 
@@ -41,14 +42,15 @@ def test_pti_writes_cr3_twice_a_call_and_pcid_saves_the_flushes(tmp_path):
     assert "cycles" not in result.stdout
 
 
-def test_both_sides_of_an_exit_in_the_intel_lab(tmp_path):
+def test_both_sides_of_an_exit_in_the_intel_lab(tmp_path, stack):
     text = """
         workloads = ["getppid", "port-exit", "page-fault"]
         vary = "each-alone"
         fixed = { pti = "off" }
         factors = { side = ["guest", "host"], host_iret = ["off", "on"] }
     """
-    assert run(tmp_path, text, "--host", "intel").returncode == 0
+    result = run(tmp_path, text, "--host", "intel")
+    assert result.returncode == 0, result.stderr
     boots = read_result(tmp_path / "out").boots
     timed = {tuple(boot.levels.values()): boot for boot in boots if boot.purpose == "time"}
     least = {
@@ -59,6 +61,14 @@ def test_both_sides_of_an_exit_in_the_intel_lab(tmp_path):
         for sample in boot.samples
     }
     assert {(boot.unit, boot.tsc_hz) for boot in timed.values()} == {("instructions", None)}
+    calls, exits, _ = timed["guest", "off"].samples
+    assert exits.counters["exit_io"] == exits.operations
+    assert calls.counters["cr3_writes"] is None, "a timed boot never traps"
+    said = " ".join(result.stdout.split())
+    assert ("more than the side differs" in said) == (stack.linux != GUEST_LINUX)
+    if stack.linux != GUEST_LINUX:
+        assert "host_iret=on: the host's switches exist only for Linux 6.12" in said
+        return
     # The same program on the same kernel, and nothing in it exits. But a guest cannot know that
     # its processor is immune, so it may take a thunk on each return.
     for workload in ("getppid", "page-fault"):
@@ -66,9 +76,6 @@ def test_both_sides_of_an_exit_in_the_intel_lab(tmp_path):
     assert least["guest", "on", "getppid"] == least["guest", "off", "getppid"]
     # An exit to QEMU is one system call in the host, and IRET's path is the shorter.
     assert 10 < least["guest", "off", "port-exit"] - least["guest", "on", "port-exit"] < 30
-    calls, exits, _ = timed["guest", "on"].samples
-    assert exits.counters["exit_io"] == exits.operations
-    assert calls.counters["cr3_writes"] is None, "a timed boot never traps"
 
 
 def test_an_own_kernel_and_command_under_shadow_paging(tmp_path, stack):
