@@ -47,7 +47,8 @@ class Initramfs:
             self.add(library, Path(library))
 
     def add_any(self, name: str, source: Path) -> None:
-        is_program = source.is_file() and os.access(source, os.X_OK)
+        # Debian's libraries are not executable, but may need others all the same.
+        is_program = source.is_file() and (os.access(source, os.X_OK) or source.suffix == ".so")
         (self.add_program if is_program else self.add)(name, source)
 
     def add_busybox(self) -> None:
