@@ -1,8 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The patched QEMU, with the firmware that it needs beside it."""
 
+import importlib.metadata
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,13 +36,20 @@ _OPTIONS = (
 )
 
 
+def _configure_environment() -> dict[str, str]:
+    """configure sees only our own site-packages, but pipx keeps wheel in a shared one."""
+    place = Path(str(importlib.metadata.distribution("wheel").locate_file("")))
+    return {} if place == Path(sysconfig.get_path("purelib")) else {"PYTHONPATH": str(place)}
+
+
 def _configure(step: Step, tree: Path, objects: Path) -> None:
     """Configure, unless the Python that did so last is still there for meson to run again."""
     stamp = step.directory / "configured-with"
     if stamp.exists() and Path(stamp.read_text()).exists():
         return
     objects.mkdir(exist_ok=True)
-    step.run(tree / "configure", f"--python={sys.executable}", *_OPTIONS, cwd=objects)
+    argv = (tree / "configure", f"--python={sys.executable}", *_OPTIONS)
+    step.run(*argv, cwd=objects, env=_configure_environment())
     stamp.write_text(sys.executable)
 
 
