@@ -56,6 +56,10 @@ def config_options(fragments: tuple[str, ...], series: str) -> list[str]:
     return [line for line in options if line[0] != "-" and f"-{line}" not in options]
 
 
+def _key(source: Source, fragments: tuple[str, ...], variant: Files | str) -> str:
+    return content_key(source.key, *config_options(fragments, source.series), variant)
+
+
 def _configure(step: Step, make: tuple[str, ...], source: Source, options: list[str]) -> None:
     config, wanted = step.directory / "objects/.config", step.directory / "wanted.config"
     step.run(*make, "tinyconfig")
@@ -73,8 +77,7 @@ def configured_kernel(
 ) -> Iterator[tuple[Step, tuple[str, ...]]]:
     """The build tree that all kernels of these fragments share, and the make that builds in it."""
     require(*TOOLS)
-    options = config_options(fragments, source.series)
-    key = content_key(source.key, *options, patched)
+    key = _key(source, fragments, patched)
     with locked(f"kernel-work-{content_key(source.key, *fragments)}") as work:
         step = Step(title, work)
         tree, stamp = work / "tree", work / "configured-with"
@@ -85,7 +88,7 @@ def configured_kernel(
         make = ("make", "-C", str(tree), f"O={work / 'objects'}")
         if not stamp.exists() or stamp.read_text() != key:
             stamp.unlink(missing_ok=True)
-            _configure(step, make, source, options)
+            _configure(step, make, source, config_options(fragments, source.series))
             stamp.write_text(key)
         yield step, make
 
@@ -98,7 +101,7 @@ def _keep_objects(step: Step, out: Path) -> None:
 
 def build_kernel(source: Source, fragments: tuple[str, ...], patched: Files) -> Kernel:
     """Kernels that differ only in `patched` share a build tree, so the second is quick."""
-    key = content_key(source.key, *config_options(fragments, source.series), patched)
+    key = _key(source, fragments, patched)
 
     def build(out: Path) -> None:
         title = f"Building Linux {source.release}{', patched' if patched else ''}"
@@ -112,7 +115,7 @@ def build_kernel(source: Source, fragments: tuple[str, ...], patched: Files) -> 
 
 def prepare_kernel(source: Source, fragments: tuple[str, ...]) -> Kernel:
     """Only what modules are compiled against: it has no image, and no symbols to link them to."""
-    key = content_key(source.key, *config_options(fragments, source.series), "prepared")
+    key = _key(source, fragments, "prepared")
 
     def build(out: Path) -> None:
         title = f"Preparing Linux {source.release}"
