@@ -61,9 +61,10 @@ def test_both_sides_of_an_exit_in_the_intel_lab(tmp_path, stack):
         for sample in boot.samples
     }
     assert {(boot.unit, boot.tsc_hz) for boot in timed.values()} == {("instructions", None)}
-    calls, exits, _ = timed["guest", "off"].samples
-    assert exits.counters["exit_io"] == exits.operations
-    assert calls.counters["cr3_writes"] is None, "a timed boot never traps"
+    for host_iret in ("off", "on") if stack.linux == GUEST_LINUX else ("off",):
+        calls, exits, _ = timed["guest", host_iret].samples
+        assert exits.counters["exit_io"] == exits.operations
+        assert calls.counters["cr3_writes"] is None, "a timed boot never traps"
     said = " ".join(result.stdout.split())
     assert ("more than the side differs" in said) == (stack.linux != GUEST_LINUX)
     if stack.linux != GUEST_LINUX:
