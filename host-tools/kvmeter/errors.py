@@ -23,6 +23,10 @@ class LocatedError(KvmeterError):
         super().__init__(f"{file}, line {line}: {cause}" if line else f"{file}: {cause}")
 
 
+class BrokenKernelError(KvmeterError):
+    """A lab's kernel does not build or boot, or its KVM does not load. A bisection skips it."""
+
+
 class Stopped(SystemExit):
     """A signal has told us to stop. As a SystemExit, it passes through asyncio and click."""
 
