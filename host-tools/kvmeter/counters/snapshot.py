@@ -7,6 +7,7 @@ from enum import StrEnum
 
 from kvmeter.counters import names
 from kvmeter.counters.addresses import well_known
+from kvmeter.counters.code import Code
 from kvmeter.errors import KvmeterError
 from kvmeter.hosts.info import HostInfo
 
@@ -197,6 +198,8 @@ class Snapshot:
     warnings: tuple[str, ...] = ()
     # On our own monotonic clock. It times a difference where the host's cannot be read.
     read_at_ns: int | None = None
+    # Only a trace that was asked for it has this, and it covers all vCPUs together.
+    code: Code | None = None
 
     def total(self, name: str) -> int | None:
         """Over the vCPUs that observed it; None if none did."""
