@@ -2,12 +2,17 @@
 """Where a test's log goes."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
 from kvmeter.errors import KvmeterError
+from kvmeter.hosts.base import Sink
 
 _LONGEST_STEM = 200
+_MOST_MIB = 128
+_MOST_LINES = 1_000_000
 
 
 def log_name(test: str) -> str:
@@ -31,6 +36,22 @@ def writable_log(directory: Path, test: str) -> Path:
             f"cannot write {path}: {error.strerror}; choose another directory with --logs"
         ) from error
     return path
+
+
+@contextmanager
+def guest_output(log: Path) -> Iterator[Sink]:
+    """The guest decides how much it prints, so too much of it is an error."""
+    lines = 0
+
+    def write(data: bytes) -> None:
+        nonlocal lines
+        lines += data.count(b"\n")
+        if lines > _MOST_LINES or file.tell() + len(data) > _MOST_MIB << 20:
+            raise KvmeterError(f"it printed more than {_MOST_LINES:,} lines or {_MOST_MIB} MiB")
+        file.write(data)
+
+    with log.open("ab", buffering=0) as file:
+        yield write
 
 
 def append_note(log: Path, text: str) -> None:

@@ -9,7 +9,7 @@ from kvmeter.counters.counting import stopped_snapshot
 from kvmeter.errors import KvmeterError
 from kvmeter.hosts.base import Deadline, Host
 from kvmeter.suites.cpu_features import missing_features
-from kvmeter.suites.logs import append_note
+from kvmeter.suites.logs import append_note, guest_output
 from kvmeter.suites.plan import Planned
 from kvmeter.suites.results import SuiteResult, SuiteVerdict, judge
 from kvmeter.suites.settings import FileChecks
@@ -53,8 +53,8 @@ class _Run:
         append_note(self._log, f"QEMU options: {shlex.join(spec.options(str(spec.image)))}")
         try:
             with (
-                self._log.open("ab", buffering=0) as log,
-                start_guest(host, spec, paused=True, serial=log.write) as guest,
+                guest_output(self._log) as serial,
+                start_guest(host, spec, paused=True, serial=serial) as guest,
             ):
                 self._follow(guest)
         except QemuRefusedError as error:

@@ -11,9 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from kvmeter.counters.snapshot import VcpuCounters
+from kvmeter.errors import KvmeterError
 from kvmeter.hosts.info import lab_info
 from kvmeter.suites.comparison import ModeComparison
-from kvmeter.suites.logs import append_note, log_name
+from kvmeter.suites.logs import append_note, guest_output, log_name
 from kvmeter.suites.render.as_csv import print_csv
 from kvmeter.suites.render.as_json import results_json
 from kvmeter.suites.render.as_junit import junit
@@ -218,3 +219,15 @@ def test_a_note_starts_on_a_line_of_its_own(tmp_path):
     append_note(log, "one")
     append_note(log, "two")
     assert log.read_text() == "PASS: cut sh\nkvmeter: one\nkvmeter: two\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "times"), [(b"PASS:\n", 1_000_000), (b"x" * 1024, 128 << 10)], ids=["lines", "bytes"]
+)
+def test_a_guest_cannot_fill_the_disk_with_its_log(tmp_path, line, times):
+    with guest_output(log := tmp_path / "log") as write:
+        write(line * times)
+        with pytest.raises(KvmeterError, match="more than 1,000,000 lines or 128 MiB"):
+            write(line)
+    assert log.stat().st_size == len(line) * times
+    log.unlink()
