@@ -34,7 +34,7 @@ def mask_state(guest):
     return mask["effective"], mask.get("pending")
 
 
-@in_labs("intel", "amd")
+@in_labs(slow("intel"), "amd")
 def test_each_feature_goes_and_comes_back_as_on_a_fresh_launch(lab):
     enforced = ENFORCED[lab.info.kind]
     with start_guest(lab, guest_spec("features", "stay"), one_boot=False) as guest:
@@ -49,7 +49,7 @@ def test_each_feature_goes_and_comes_back_as_on_a_fresh_launch(lab):
         assert (fresh.exit_code, last_report(fresh.console)) == (0, report)
 
 
-@in_labs("intel-smp", "amd")
+@in_labs(slow("intel-smp"), "amd")
 def test_a_mask_waits_for_the_reset_and_reaches_a_hot_plugged_vcpu(lab):
     mask = ["pcid", "invpcid"]
     with start_guest(lab, guest_spec("features", "stay", max_cpus=2), one_boot=False) as guest:

@@ -161,6 +161,7 @@ def live_findings(guest, socket, emulated_seconds=0):
     pytest.fail("the lab's clock stands still")
 
 
+@pytest.mark.slow
 @in_labs("intel")
 def test_short_halts(lab, short_path):
     @contextmanager

@@ -84,6 +84,7 @@ def timed_in_the_intel_lab(tmp_path, factor):
     return " ".join(result.stdout.split()), least
 
 
+@pytest.mark.slow
 def test_a_guest_beside_its_host_in_the_intel_lab(tmp_path, stack):
     said, least = timed_in_the_intel_lab(tmp_path, 'side = ["guest", "host"]')
     assert ("more than the side differs" in said) == (stack.linux != GUEST_LINUX)

@@ -12,7 +12,7 @@ import pytest
 from kvmeter.counters.counting import count
 from kvmeter.experiments.run.proof import parse_observed
 from kvmeter.vm.spec import QUICK_BOOT, GuestSpec
-from support import PATIENCE, in_labs
+from support import PATIENCE, in_labs, slow
 
 CALLS = 100
 PARAMETERS = "/sys/module/kvmeter/parameters"
@@ -104,7 +104,7 @@ def test_a_file_copy_is_as_long_wherever_the_timer_tick_falls(boot):
 @pytest.mark.parametrize(
     ("arguments", "writes", "noflush"),
     [
-        ("pti=off kvmeter.extra_cr3_writes=4", 4, 4),
+        slow("pti=off kvmeter.extra_cr3_writes=4", 4, 4),
         ("pti=on kvmeter.extra_cr3_writes=1 kvmeter.fast_path=1", 3, 3),
         ("pti=on nopcid kvmeter.extra_cr3_writes=2", 4, 0),
         ("pti=off kvmeter.trampoline=1 kvmeter.force_iret=1", 0, 0),

@@ -12,7 +12,7 @@ from checks import (
 )
 from kvmeter.counters import names
 from kvmeter.counters.counting import count
-from support import ALL_TRAPS, PATIENCE, guest_spec, in_labs, load_kvm, shadow_paging
+from support import ALL_TRAPS, PATIENCE, guest_spec, in_labs, load_kvm, shadow_paging, slow
 
 
 def assert_not_observed(run):
@@ -21,7 +21,7 @@ def assert_not_observed(run):
         assert picked(vcpu, names.INDUCED) == dict.fromkeys(names.INDUCED, 0)
 
 
-@in_labs("intel", "intel-smp", "amd")
+@in_labs("intel", slow("intel-smp"), "amd")
 def test_exact_with_the_switch_on(lab):
     run = run_counts(lab)
     assert_events_exact(run)
