@@ -19,6 +19,7 @@ from kvmeter.build.stack import Stack
 from kvmeter.errors import KvmeterError
 from kvmeter.output.formats import Json, print_json
 from kvmeter.output.terminal import print_table, print_text
+from kvmeter.progress import log
 
 
 def clean(output: str) -> None:
@@ -46,13 +47,15 @@ def _try_qemu(stack: Stack) -> None:
 
 def build_labs(stack: Stack, output: str) -> None:
     releases = stack.prepare()
+    if stack.patch_obstacle:
+        log.warning("Building only the stock KVM, because %s", stack.patch_obstacle)
     # Each build has stretches that use only one core, which the other one fills.
     threading.Thread(target=_try_qemu, args=(stack,), daemon=True).start()
-    paths = {
-        "kernel": stack.kernel.image,
-        "kernel_with_switches": stack.with_switches.kernel.image,
-        "kvm_stock": stack.kernel.stock_modules,
-        "kvm_patched": stack.patched_modules,
+    paths = {"kernel": stack.kernel.image, "kvm_stock": stack.kernel.stock_modules}
+    if not stack.patch_obstacle:
+        paths["kvm_patched"] = stack.patched_modules
+        paths["kernel_with_switches"] = stack.with_switches.kernel.image
+    paths |= {
         "qemu": stack.qemu_program,
         "bare_guests": stack.bare_guests,
         "linux_programs": stack.linux_programs / "bin",

@@ -4,15 +4,16 @@
 import shutil
 from pathlib import Path
 
-from kvmeter.build.cache import Files, content_key, locked, product, read_tree
+from kvmeter.build.cache import Files, content_key, product, read_tree
 from kvmeter.build.kernel import Kernel
+from kvmeter.build.kernel_modules import MODULES
 from kvmeter.build.layout import check_layout
 from kvmeter.build.overlay import lay_over
 from kvmeter.build.patch_queue import PatchQueue
 from kvmeter.build.requirements import require
 from kvmeter.build.steps import JOBS, Step
+from kvmeter.errors import BrokenKernelError
 
-MODULES = ("kvm.ko", "kvm-intel.ko", "kvm-amd.ko")
 _SOURCE_DIRECTORIES = ("arch/x86/kvm", "virt/kvm")
 # This header includes KVM's trace.h by a path relative to itself, so ours needs a copy of it.
 _TRACE_HEADERS = ("include/trace/define_trace.h",)
@@ -36,17 +37,17 @@ def modules_from(kernel: Kernel, patched_files: Files) -> Path:
         pristine = kernel.source.tree
         files = {name: (pristine / name).read_bytes() for name in _TRACE_HEADERS}
         files |= read_tree(pristine, *_SOURCE_DIRECTORIES)
-        with locked(f"kvm-work-{kernel.key}") as work:
-            step = Step("Building the patched KVM modules", work)
+        with kernel.external_work("kvm-work") as (base, work):
+            step = Step("Building the patched KVM modules", work, BrokenKernelError)
             overlay = work / "tree"
             lay_over(overlay, files | patched, pristine=None)
             # NOSTDINC_FLAGS is the one variable that Kbuild puts before its own include paths.
             includes = " ".join(f"-I{overlay / name}" for name in _INCLUDE_DIRECTORIES)
             ours_first = f"NOSTDINC_FLAGS=-nostdinc {includes}"
-            check_layout(step, kernel, ours_first, out)
+            check_layout(step, base, ours_first, out)
             sources = overlay / "arch/x86/kvm"
-            step.run(*kernel.make_external(sources), ours_first, "KCFLAGS=-Werror", JOBS)
+            step.run(*base.make_external(sources), ours_first, "KCFLAGS=-Werror", JOBS)
             for name in MODULES:
                 shutil.copy(sources / name, out)
 
-    return product("kvm", content_key(kernel.key, patched), build)
+    return product("kvm", content_key(kernel.key, patched), build, kernel.transient)

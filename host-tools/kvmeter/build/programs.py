@@ -7,6 +7,7 @@ from kvmeter.build.cache import content_key, empty_directory, product, read_tree
 from kvmeter.build.kernel import Kernel
 from kvmeter.build.requirements import require
 from kvmeter.build.steps import JOBS, Step
+from kvmeter.errors import BrokenKernelError
 
 
 def build_programs(name: str, sources: Path, subdirectory: str = ".") -> Path:
@@ -28,8 +29,8 @@ def build_module(kernel: Kernel, sources: Path) -> Path:
 
     def build(out: Path) -> None:
         write_changed(empty_directory(out / "tree"), files)
-        step = Step(f"Building the {sources.name} module", out)
+        step = Step(f"Building the {sources.name} module", out, BrokenKernelError)
         step.run(*kernel.make_external(out / "tree"))
 
-    directory = product(sources.name, content_key(kernel.key, files), build)
+    directory = product(sources.name, content_key(kernel.key, files), build, kernel.transient)
     return directory / "tree" / f"{sources.name}.ko"

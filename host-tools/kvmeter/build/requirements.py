@@ -67,6 +67,7 @@ _REQUIREMENTS = {
     "rsync": Requirement(_program, "rsync"),
     "xorriso": Requirement(_program, "xorriso"),
     "xz": Requirement(_program, "xz-utils"),
+    "zstd": Requirement(_program, "zstd"),
     "glib-2.0": Requirement(_library, "libglib2.0-dev"),
     "libelf": Requirement(_library, "libelf-dev"),
     "zlib": Requirement(_library, "zlib1g-dev"),

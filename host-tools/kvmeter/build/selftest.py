@@ -4,7 +4,7 @@
 import shutil
 from pathlib import Path
 
-from kvmeter.build.cache import content_key, locked, product, read_tree
+from kvmeter.build.cache import content_key, locked, product, read_tree, recent
 from kvmeter.build.overlay import lay_over
 from kvmeter.build.patch_queue import PatchQueue
 from kvmeter.build.requirements import require
@@ -36,7 +36,8 @@ def build_selftest(source: Source, queue: PatchQueue) -> Path:
         require("gcc", "make", "rsync")
         files = {name: (source.tree / name).read_bytes() for name in _FILES}
         files |= read_tree(source.tree, *_DIRECTORIES)
-        with locked(f"selftest-work-{source.key}") as work:
+        name = recent("selftest-work", source.key) if source.own else f"selftest-work-{source.key}"
+        with locked(name) as work:
             step = Step("Building the KVM selftest", work)
             step.run("make", "-C", source.tree, f"O={work}/headers", JOBS, "headers")
             lay_over(work / "tree", files | patched, pristine=None)
@@ -48,4 +49,4 @@ def build_selftest(source: Source, queue: PatchQueue) -> Path:
             step.run("make", JOBS, includes, ours, *_WITHOUT_VFIO, program, cwd=directory)
             shutil.copy(program, out)
 
-    return product("selftest", content_key(source.key, patched), build) / "kvmeter_test"
+    return product("selftest", content_key(source.key, patched), build, source.own) / "kvmeter_test"

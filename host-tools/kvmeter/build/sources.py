@@ -2,18 +2,19 @@
 """Pristine Linux and QEMU trees in the cache, from Debian or from the user's tree or tarball."""
 
 import hashlib
-import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvmeter.build import debian
+from kvmeter.build import debian, snapshots
 from kvmeter.build.cache import content_key, empty_directory, product
 from kvmeter.build.requirements import require
 from kvmeter.build.steps import Step
 from kvmeter.errors import KvmeterError, unknown_name
+
+_BUILT_IN = (".config", "include/config", "arch/x86/include/generated")
 
 
 def _linux_release(tree: Path) -> str:
@@ -35,7 +36,10 @@ class Project:
     title: str
     landmark: str
     read_release: Callable[[Path], str]
+    # The versions that the patches are for.
     packages: dict[str, debian.Package]
+    # The oldest version that is of use without the patches. None if none is.
+    oldest: tuple[int, int] | None = None
 
     @property
     def option(self) -> str:
@@ -51,6 +55,7 @@ LINUX = Project(
         "6.12": debian.Package("linux-source-6.12"),
         "7.3": debian.Package("linux", "trixie-backports"),
     },
+    oldest=(6, 1),
 )
 QEMU = Project(
     "qemu",
@@ -71,6 +76,8 @@ class Source:
     tree: Path
     release: str
     key: str
+    # Whether it is a copy of the user's own source, which may be different next time.
+    own: bool = False
 
     @property
     def series(self) -> str:
@@ -78,30 +85,38 @@ class Source:
 
 
 def series_of_tree(project: Project, own: Path | None) -> str | None:
-    """None for a tarball, which takes long to look into, and where there are no patches."""
+    """None if there is no source that kvmeter can use. A tarball has to be unpacked for this."""
+    if own and own.is_file():
+        own = _copy_of(project, own) / "tree"
     if not own or not (own / project.landmark).is_dir():
         return None
-    series = _series(project.read_release(own))
-    return series if series in project.packages else None
+    release = project.read_release(own)
+    return None if _obstacle(project, release) else _series(release)
 
 
 def pristine_source(project: Project, series: str, own: Path | None = None) -> Source:
-    if series not in project.packages:
-        raise unknown_name(f"{project.title} series", series, project.packages)
     if own is None:
+        if series not in project.packages:
+            raise unknown_name(f"{project.title} series", series, project.packages)
         directory = product(project.name, series, lambda out: _from_debian(project, series, out))
+        key = (directory / "key").read_text()
     else:
         if not own.exists():
             raise KvmeterError(f"{project.option} {own}: no such file or directory")
-        if own.is_dir():
-            _check(project, series, own, own)
-        directory = product(
-            project.name,
-            content_key(series, _content_of(own)),
-            lambda out: _from_user(project, series, own, out),
-        )
+        _check(project, series, own if own.is_dir() else _copy_of(project, own) / "tree", own)
+        directory = _copy_of(project, own)
+        key = content_key(directory.name)
     tree = directory / "tree"
-    return Source(tree, project.read_release(tree), (directory / "key").read_text())
+    return Source(tree, project.read_release(tree), key, own=own is not None)
+
+
+def _obstacle(project: Project, release: str) -> str | None:
+    if not project.oldest:
+        fits = _series(release) in project.packages
+        return None if fits else f"the patches are for {' and '.join(project.packages)}"
+    if tuple(map(int, re.findall(r"\d+", release))) < project.oldest:
+        return f"a lab needs {'.'.join(map(str, project.oldest))} or later"
+    return None
 
 
 def _check(project: Project, series: str, tree: Path, given: Path) -> None:
@@ -111,10 +126,13 @@ def _check(project: Project, series: str, tree: Path, given: Path) -> None:
         )
     release = project.read_release(tree)
     found = f"{project.option} {given} is {project.title} {release}"
-    if _series(release) not in project.packages:
-        raise KvmeterError(f"{found}; the patches are for {' and '.join(project.packages)}")
+    if obstacle := _obstacle(project, release):
+        raise KvmeterError(f"{found}; {obstacle}")
     if _series(release) != series:
-        raise KvmeterError(f"{found}, not {series}: give --{project.name} {_series(release)}")
+        option = f"--{project.name}"
+        known = _series(release) in project.packages
+        remedy = f"give {option} {_series(release)}" if known else f"drop {option}"
+        raise KvmeterError(f"{found}, not {series}: {remedy}")
 
 
 def _from_debian(project: Project, series: str, out: Path) -> None:
@@ -132,24 +150,19 @@ def _from_debian(project: Project, series: str, out: Path) -> None:
     shutil.rmtree(files)
 
 
-def _from_user(project: Project, series: str, own: Path, out: Path) -> None:
-    step = Step(f"Copying {own}", out)
-    tree = out / "tree"
-    if own.is_dir():
-        shutil.copytree(
-            own,
-            empty_directory(tree),
-            symlinks=True,
-            ignore=shutil.ignore_patterns(".git"),
-            dirs_exist_ok=True,
-        )
-    else:
+def _copy_of(project: Project, own: Path) -> Path:
+    def clean(step: Step, original: Path) -> None:
+        # Kbuild refuses to build out of a tree that has been built in.
+        if project is LINUX and any((original / name).exists() for name in _BUILT_IN):
+            step.run("make", "mrproper", cwd=step.directory / "tree")
+
+    def unpack(step: Step) -> None:
         _unpack(own.absolute(), step)
-    _check(project, series, tree, own)
-    # Kbuild refuses to build out of a tree that has been built in.
-    if project is LINUX and (tree / ".config").exists():
-        step.run("make", "mrproper", cwd=tree)
-    (out / "key").write_text(content_key(out.name))
+        clean(step, step.directory / "tree")
+
+    if own.is_dir():
+        return snapshots.snapshot(project.name, own, lambda step: clean(step, own))
+    return snapshots.unpacked(project.name, own, unpack)
 
 
 def _unpack(tarball: Path, step: Step) -> None:
@@ -161,29 +174,5 @@ def _unpack(tarball: Path, step: Step) -> None:
 
 
 def _file_digest(path: Path) -> bytes:
-    if path.is_symlink() and not path.is_file():
-        return os.fsencode(path.readlink())
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
-
-
-def _walk(path: Path) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
-    for directory, subdirectories, names in os.walk(path):
-        subdirectories[:] = sorted(name for name in subdirectories if name != ".git")
-        yield from (Path(directory, name) for name in sorted(names) if name != ".git")
-
-
-def _content_of(path: Path) -> str:
-    """A key for a tree or tarball. It is read again only when a size or a time has changed."""
-    files = list(_walk(path.resolve()))
-    stats = ((file, file.lstat()) for file in files)
-    fingerprint = content_key(*(f"{file} {s.st_size} {s.st_ctime_ns}" for file, s in stats))
-
-    def digest(out: Path) -> None:
-        root = path.resolve()
-        digests = {str(file.relative_to(root)): _file_digest(file) for file in files}
-        (out / "key").write_text(content_key(digests))
-
-    return (product("digest", fingerprint, digest) / "key").read_text()

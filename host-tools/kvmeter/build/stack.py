@@ -8,12 +8,14 @@ from pathlib import Path
 from kvmeter.build import kernel, qemu
 from kvmeter.build.cache import content_key, data_directory, product, write_changed
 from kvmeter.build.initramfs import Initramfs
+from kvmeter.build.kernel_config import Fragment
 from kvmeter.build.kvm_modules import build_kvm_modules
 from kvmeter.build.patch_queue import PatchQueue
 from kvmeter.build.programs import build_programs
 from kvmeter.build.requirements import require
 from kvmeter.build.selftest import build_selftest
 from kvmeter.build.sources import LINUX, QEMU, Source, pristine_source
+from kvmeter.errors import KvmeterError
 
 GUEST_LINUX = "6.12"
 
@@ -28,6 +30,8 @@ class Stack:
     kernel_config: tuple[str, ...] = ("lab",)
     # Whether the kernel has the switches of guest-tests/kernel-patches.
     switches: bool = False
+    # The user's options, on top of `kernel_config`.
+    own_config: Fragment | None = None
 
     def prepare(self) -> dict[str, str]:
         """Find what is missing or does not apply, before minutes of building.
@@ -35,7 +39,8 @@ class Stack:
         Returns the exact releases.
         """
         require(*kernel.TOOLS, *qemu.TOOLS, "busybox")
-        self.kvm_queue.patched_files(self.pristine_linux.tree)
+        if not self.patch_obstacle:
+            self.kvm_queue.patched_files(self.pristine_linux.tree)
         self.qemu_queue.patched_files(self.pristine_qemu.tree)
         return {"linux": self.pristine_linux.release, "qemu": self.pristine_qemu.release}
 
@@ -49,7 +54,22 @@ class Stack:
 
     @cached_property
     def kvm_queue(self) -> PatchQueue:
+        if self.linux not in LINUX.packages:
+            versions = " and ".join(LINUX.packages)
+            raise KvmeterError(f"the patches are for Linux {versions}, not {self.linux}")
         return PatchQueue(data_directory("kvm-patches"), self.linux)
+
+    @cached_property
+    def patch_obstacle(self) -> str | None:
+        """Why the user's own tree cannot have the patched KVM, if it cannot."""
+        if not self.linux_source:
+            return None
+        tree = self.pristine_linux.tree
+        try:
+            self.kvm_queue.patched_files(tree)
+        except KvmeterError as error:
+            return str(error)
+        return None
 
     @cached_property
     def qemu_queue(self) -> PatchQueue:
@@ -59,7 +79,7 @@ class Stack:
     def kernel(self) -> kernel.Kernel:
         source = self.pristine_linux
         patched = self.guest_queue.patched_files(source.tree) if self.switches else {}
-        return kernel.build_kernel(source, self.kernel_config, patched)
+        return kernel.build_kernel(source, self.kernel_config, patched, self.own_config)
 
     @cached_property
     def guest_queue(self) -> PatchQueue:

@@ -15,6 +15,7 @@ from kvmeter.progress import log
 
 JOBS = f"-j{len(os.sched_getaffinity(0))}"
 _PROGRESS_SECONDS = 20
+_MAX_LOG_BYTES = 1 << 20
 _FAILURE = re.compile(r"\berror\b[: ]|^E: |undefined|\*\*\*|^FAILED|not found", re.IGNORECASE)
 # A calling make's flags and variables, or a caller's repository, must not steer our builds.
 _INHERITED = re.compile(r"MAKE|MFLAGS|KBUILD_|KCONFIG_|GIT_(DIR|WORK_TREE|INDEX)|ARCH$|CROSS_COMP")
@@ -35,10 +36,16 @@ def failing_lines(output: str) -> str:
 class Step:
     """One titled part of a build. Its commands run in `directory` and log to build.log there."""
 
-    def __init__(self, title: str, directory: Path) -> None:
+    def __init__(
+        self, title: str, directory: Path, failure: type[KvmeterError] = KvmeterError
+    ) -> None:
         self.title = title
+        self._failure = failure
         self.directory = directory
         self.log_path = directory / "build.log"
+        # A directory that is built in again and again must not grow for good.
+        if self.log_path.exists() and self.log_path.stat().st_size > _MAX_LOG_BYTES:
+            self.log_path.unlink()
         self._started = time.monotonic()
         log.info("%s (log: %s)", title, self.log_path)
 
@@ -61,7 +68,7 @@ class Step:
                     except subprocess.TimeoutExpired:
                         self._show_progress(start)
         if process.returncode:
-            raise KvmeterError(
+            raise self._failure(
                 f"{self.title} failed: see {self.log_path}", failing_lines(self._output(start))
             )
         return self._output(start)

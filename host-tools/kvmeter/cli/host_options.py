@@ -8,6 +8,8 @@ from pathlib import Path
 
 import click
 
+from kvmeter.build.kernel_config import read_fragment
+from kvmeter.build.ready_kernel import ReadyKernel
 from kvmeter.build.sources import LINUX, QEMU, Project, series_of_tree
 from kvmeter.build.stack import Stack
 from kvmeter.cli.options import PATH, Command, mask_option, mebibytes, option_group, trap_option
@@ -56,10 +58,31 @@ def _host(
     kvm_param: tuple[str, ...],
     qemu_binary: str | None,
     debian_kernel: str | None,
+    host_kernel: Path | None,
+    host_modules: Path | None,
+    kernel_config: Path | None,
+    host_append: str | None,
+    gdb: int | None,
 ) -> HostChoice:
     choice = HostChoice(stack, host, KvmChoice(kvm, parse_parameters(kvm_param)))
+    if bool(host_kernel) != bool(host_modules):
+        raise KvmeterError("--host-kernel and --host-modules go together: give both")
+    if sum(map(bool, (debian_kernel, host_kernel, kernel_config))) > 1:
+        raise KvmeterError(
+            "--debian-kernel, --host-kernel and --kernel-config each choose the lab's kernel: "
+            "give only one"
+        )
+    # This comes first, since it chooses another lab than the others do.
+    if gdb:
+        choice = choice.with_debugger(gdb)
     if debian_kernel:
         choice = choice.with_debian_kernel(debian_kernel)
+    if host_kernel and host_modules:
+        choice = choice.with_ready_kernel(ReadyKernel(host_kernel, host_modules))
+    if kernel_config:
+        choice = replace(choice.in_lab("--kernel-config"), own_config=read_fragment(kernel_config))
+    if host_append:
+        choice = choice.with_own_arguments(host_append)
     if qemu_binary is None:
         return choice
     if not (found := shutil.which(qemu_binary)):
@@ -84,8 +107,8 @@ def host_options(command: Command) -> Command:
         click.option(
             "--kvm",
             type=click.Choice(["patched", "stock"]),
-            help="The KVM that a lab loads, by default the patched one. On this machine, "
-            "kvmeter only checks that it is the one that is loaded.",
+            help="The KVM that a lab loads, by default the patched one if the patches apply. "
+            "On this machine, kvmeter only checks that it is the one that is loaded.",
         ),
         click.option(
             "--kvm-param",
@@ -97,6 +120,36 @@ def host_options(command: Command) -> Command:
             "--debian-kernel",
             type=click.Choice(["6.1", "6.12"]),
             help="Boot the lab with Debian's own kernel, and by default with its stock KVM.",
+        ),
+        click.option(
+            "--host-kernel",
+            type=PATH,
+            metavar="BZIMAGE",
+            help="Boot the lab with this kernel, which is already built. Needs --host-modules.",
+        ),
+        click.option(
+            "--host-modules",
+            type=PATH,
+            metavar="DIR",
+            help="That kernel's build tree, or the directory where its modules are installed.",
+        ),
+        click.option(
+            "--kernel-config",
+            type=PATH,
+            metavar="FRAGMENT",
+            help="A file of Kconfig options with which to build the lab's kernel.",
+        ),
+        click.option(
+            "--host-append",
+            metavar="TEXT",
+            help="More arguments for the lab's kernel, such as mitigations=auto.",
+        ),
+        click.option(
+            "--gdb",
+            type=click.IntRange(1, 65535),
+            metavar="PORT",
+            help="Once KVM is loaded, stop the lab and wait for gdb on this port of 127.0.0.1. "
+            "Only the AMD lab can do this.",
         ),
         click.option(
             "--qemu-binary",

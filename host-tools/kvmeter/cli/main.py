@@ -20,7 +20,7 @@ _COMMANDS = (
     *("build", "selfcheck", "lab", "patches", "completion"),
 )
 # Options that name an input by something other than a path.
-_OTHER_INPUTS = ("--append", "--connect", "--modules-for", "--qemu-binary")
+_OTHER_INPUTS = ("--append", "--connect", "--host-append", "--modules-for", "--qemu-binary")
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import ClassVar
 
 from kvmeter.errors import KvmeterError
 from kvmeter.hosts.info import HostInfo, lab_mark
@@ -21,13 +22,16 @@ Sink = Callable[[bytes], object]
 class Deadline:
     """A time on our own clock, since a lab's clock cannot be trusted to run. None is never."""
 
+    # Set while a debugger may hold a lab still for as long as its user likes.
+    waived: ClassVar[bool] = False
+
     def __init__(self, seconds: float | None) -> None:
         self.seconds = seconds
         self._end = float("inf") if seconds is None else time.monotonic() + seconds
 
     @property
     def passed(self) -> bool:
-        return time.monotonic() >= self._end
+        return not self.waived and time.monotonic() >= self._end
 
 
 class Process:

@@ -15,6 +15,7 @@ from kvmeter.build.qemu import PROGRAM
 from kvmeter.build.requirements import require
 from kvmeter.cleanup import owned_process
 from kvmeter.errors import KvmeterError
+from kvmeter.hosts.debugger import ADDRESS
 from kvmeter.hosts.lab_image import LabSpec
 
 LOG = "emulator.log"
@@ -126,6 +127,7 @@ def _tcg(
         *("-drive", "file=disk,format=raw,if=ide,cache=unsafe"),
         *("-serial", "file:console", "-serial", "chardev:doorbell"),
         *("-chardev", f"serial,id=doorbell,path={doorbell}"),
+        *(("-gdb", f"tcp:{ADDRESS}:{spec.gdb_port}") if spec.gdb_port else ()),
         *options,
     ]
     with (

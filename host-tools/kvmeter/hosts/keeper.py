@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from kvmeter.errors import KvmeterError
 from kvmeter.hosts.choose import HostChoice, bring_up
-from kvmeter.hosts.kvm import KvmChoice
 from kvmeter.hosts.workspace import Workspace
 
 
@@ -21,10 +20,11 @@ class HostKeeper(ExitStack):
         self, choice: HostChoice, cpus: int = 1, memory_mib: int = 0, fresh: bool = False
     ) -> Workspace:
         """The host that is up if it fits, or else a new one. `fresh` boots a lab again."""
-        machine = replace(choice, kvm=KvmChoice())
         if self._kept and not (fresh and choice.kind.is_booted):
-            kept_machine, kept_cpus, kept_mib, workspace = self._kept
-            if kept_machine == machine and cpus <= kept_cpus and memory_mib <= kept_mib:
+            kept, kept_cpus, kept_mib, workspace = self._kept
+            has_kvm = kept.carries_patches or not choice.carries_patches
+            is_large_enough = cpus <= kept_cpus and memory_mib <= kept_mib
+            if replace(kept, kvm=choice.kvm) == choice and has_kvm and is_large_enough:
                 if choice.kind.is_booted:
                     workspace.host.load_kvm(choice.kvm)
                 return workspace
@@ -32,7 +32,7 @@ class HostKeeper(ExitStack):
         memory_mib = max(memory_mib, self._least_mib)
         host = self.enter_context(bring_up(choice, cpus, memory_mib))
         workspace = Workspace(host, choice.stack, self.enter_context(host.workspace()))
-        self._kept = machine, cpus, memory_mib, workspace
+        self._kept = choice, cpus, memory_mib, workspace
         return workspace
 
     def close(self) -> None:

@@ -29,6 +29,13 @@ class KernelLog:
     def has_trouble(self) -> bool:
         return bool(_TROUBLE.search(self._unchecked()))
 
+    def take_lines(self) -> bytes:
+        """The whole lines that are new. Any trouble in them counts as reported."""
+        text = self._unchecked()
+        length = text.rfind(b"\n") + 1
+        self._checked += length
+        return text[:length]
+
     def take_trouble(self) -> str:
         """The log from its first new sign of trouble on, or nothing. Each is reported once."""
         text = self._unchecked()

@@ -22,8 +22,15 @@ class HostKind:
     # Only a host that kvmeter boots has these limits.
     max_cpus: int = 0
     max_memory_mib: int = 0
+    # Whether gdb can attach to its emulator. Debian builds Bochs without that.
+    has_gdb_stub: bool = False
     # For a host with no `tick_unit`: a slower form of it that has one.
     clocked_twin: "HostKind | None" = None
+
+    @property
+    def kvm_files(self) -> tuple[str, str]:
+        """The modules that a lab loads, in order."""
+        return "kvm.ko", f"{self.kvm_module}.ko".replace("_", "-")
 
     def check_size(self, cpus: int, memory_mib: int) -> None:
         if cpus > self.max_cpus:
@@ -56,6 +63,7 @@ AMD_ICOUNT_LAB = HostKind(
     kvm_module="kvm_amd",
     max_cpus=1,
     max_memory_mib=65536,
+    has_gdb_stub=True,
 )
 AMD_LAB = HostKind(
     "amd",
@@ -65,6 +73,7 @@ AMD_LAB = HostKind(
     kvm_module="kvm_amd",
     max_cpus=64,
     max_memory_mib=65536,
+    has_gdb_stub=True,
     clocked_twin=AMD_ICOUNT_LAB,
 )
 UNKNOWN = HostKind("unknown", "an unknown host")

@@ -15,9 +15,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
+from kvmeter.build.kernel_modules import module_info
 from kvmeter.build.qemu import PROGRAM
 from kvmeter.cleanup import owned_file, scratch_directory
-from kvmeter.errors import KvmeterError, unknown_name
+from kvmeter.errors import BrokenKernelError, KvmeterError, unknown_name
+from kvmeter.hosts import debugger
 from kvmeter.hosts.base import Deadline, Host, Process, Sink, complaint_in
 from kvmeter.hosts.channel import LOST, Channel
 from kvmeter.hosts.emulators import LOG, START
@@ -34,18 +36,23 @@ _BOOT_SECONDS = 600
 _FLUSH_SECONDS = 10
 _BOOT_FAILURE = re.compile("Kernel panic|Failed to execute /init")
 _SLOWEST_BYTES_PER_SECOND = 200_000
+_PATIENCE_WITH_DEBUGGER = 7 * 24 * 3600
 
 
 def _declared_parameters(module: Path) -> set[str]:
-    return {name.decode() for name in re.findall(rb"parmtype=(\w+):", module.read_bytes())}
+    return {declaration.partition(":")[0] for declaration in module_info(module, "parmtype")}
+
+
+def _variant(spec: LabSpec, kvm: KvmChoice) -> str:
+    variant = kvm.variant or ("patched" if "patched" in spec.kvm_modules else "stock")
+    if variant not in spec.kvm_modules:
+        raise KvmeterError(f"this needs the {variant} KVM, which the lab was booted without")
+    return variant
 
 
 def kvm_commands(spec: LabSpec, kvm: KvmChoice) -> list[list[str]]:
     """How to load a KVM. The kernel would ignore an unknown parameter, so we refuse it."""
-    variant = kvm.variant or "patched"
-    if variant not in spec.kvm_modules:
-        raise KvmeterError(f"this needs the {variant} KVM on Debian's kernel: add --kvm {variant}")
-    modules = ("kvm.ko", f"{KINDS[spec.kind].kvm_module}.ko".replace("_", "-"))
+    variant, modules = _variant(spec, kvm), KINDS[spec.kind].kvm_files
     declared = {name: _declared_parameters(spec.kvm_modules[variant] / name) for name in modules}
     known = sorted(set().union(*declared.values()))
     for name, _ in kvm.parameters:
@@ -66,9 +73,18 @@ class Lab(Host):
         self._directory = directory
         self._channel = channel
         self._kernel_log = KernelLog(directory / "console")
+        self._gdb_script = directory / "gdbinit"
         self._workspaces = itertools.count(1)
         self._flushes = itertools.count(1)
         self._kvm: list[list[str]] = []
+        # Which KVM was loaded last.
+        self.kvm_variant = ""
+
+    @property
+    def kvm_files(self) -> list[Path]:
+        """The files on this machine of the KVM modules that are loaded."""
+        directory = self.spec.kvm_modules[self.kvm_variant]
+        return [directory / name for name in KINDS[self.spec.kind].kvm_files]
 
     @property
     def qemu(self) -> str:
@@ -83,7 +99,31 @@ class Lab(Host):
         self.run(["rmmod", str(KINDS[self.spec.kind].kvm_module), "kvm"])
         for command in commands:
             self.output(*command)
-        self._kvm = commands
+        self._kvm, self.kvm_variant = commands, _variant(self.spec, kvm)
+        if self._gdb_script.exists():
+            log.info("KVM has moved: quit gdb, and run it again as before")
+            self._write_gdb_script()
+
+    def _write_gdb_script(self) -> None:
+        self._gdb_script.write_text(debugger.gdb_script(self, self.spec, self.kvm_files))
+
+    @contextmanager
+    def debugged(self, port: int) -> Iterator[None]:
+        """Wait until gdb has attached and continued. From then on, nothing runs out of time."""
+        self._write_gdb_script()
+        debugger.pause(port)
+        log.info("The lab is stopped until gdb continues it. Run: gdb -x %s", self._gdb_script)
+        self.patience, Deadline.waived = _PATIENCE_WITH_DEBUGGER, True
+        try:
+            self.run(["true"])
+            yield
+        finally:
+            Deadline.waived = False
+
+    def dispatch(self, *argv: str) -> None:
+        """Start a command, and wait neither for it nor for the lab."""
+        for end in self._channel.spawn(["/", *argv])[1:3]:
+            end.close()
 
     @contextmanager
     def workspace(self) -> Iterator[PurePosixPath]:
@@ -93,8 +133,7 @@ class Lab(Host):
             yield directory
         except BaseException:
             # The lab may be hung, so do not wait for it.
-            for end in self._channel.spawn(["/", "rm", "-rf", str(directory)])[1:3]:
-                end.close()
+            self.dispatch("rm", "-rf", str(directory))
             raise
         self.output("rm", "-rf", str(directory))
 
@@ -128,7 +167,7 @@ class Lab(Host):
                 finally:
                     stdin.shutdown(socket.SHUT_WR)
 
-        with self._spawn([str(cwd), *argv]) as (stdin, process):
+        with self.converse(argv, cwd) as (stdin, process):
             # The thread gets a descriptor of its own, since it may outlive this call.
             file = os.fdopen(os.dup(source), "rb", buffering=0)
             threading.Thread(target=copy, args=(file, stdin), daemon=True).start()
@@ -145,13 +184,16 @@ class Lab(Host):
 
     @contextmanager
     def start(self, argv: Sequence[str], cwd: PurePosixPath) -> Iterator[Process]:
-        with self._spawn([str(cwd), *argv]) as (stdin, process):
+        with self.converse(argv, cwd) as (stdin, process):
             stdin.shutdown(socket.SHUT_WR)
             yield process
 
     @contextmanager
-    def _spawn(self, words: list[str]) -> Iterator[tuple[socket.socket, Process]]:
-        number, stdio, stderr, status = self._channel.spawn(words)
+    def converse(
+        self, argv: Sequence[str], cwd: PurePosixPath
+    ) -> Iterator[tuple[socket.socket, Process]]:
+        """Like start(), and with a socket that feeds the program's input."""
+        number, stdio, stderr, status = self._channel.spawn([str(cwd), *argv])
 
         def poll() -> int | None:
             return self._answer(status) if status.done() else None
@@ -187,13 +229,17 @@ class Lab(Host):
             first = trouble.splitlines()[0]
             raise KvmeterError(f"the kernel of {self.info.description} warned: {first}", trouble)
 
+    def take_kernel_messages(self) -> bytes:
+        """What has come to the console since the last call. check() no longer sees it."""
+        return self._kernel_log.take_lines()
+
     def flush_kernel_log(self) -> None:
         """A newer kernel leaves most messages to a thread, so the console may lag behind."""
         mark = f"kvmeter: flush {next(self._flushes)}."
-        for end in self._channel.spawn(["/", "sh", "-c", f"echo '<4>{mark}' >/dev/kmsg"])[1:3]:
-            end.close()
-        deadline = Deadline(_FLUSH_SECONDS)
-        while not self._kernel_log.shows(mark) and not deadline.passed:
+        self.dispatch("sh", "-c", f"echo '<4>{mark}' >/dev/kmsg")
+        # Not a Deadline, which may be waived: with `quiet`, the mark never comes.
+        end = time.monotonic() + _FLUSH_SECONDS
+        while not self._kernel_log.shows(mark) and time.monotonic() < end:
             time.sleep(0.02)
 
     def wait_for_boot(self) -> None:
@@ -223,6 +269,8 @@ def boot_lab(spec: LabSpec, kvm: KvmChoice) -> Iterator[Lab]:
     kind = KINDS[spec.kind]
     kind.check_size(spec.cpus, spec.memory_mib)
     kvm_commands(spec, kvm)
+    if spec.gdb_port:
+        debugger.check_port(spec.gdb_port)
     root = root_file_system(spec)
     log.info("Booting %s", kind.description)
     with ExitStack() as stack:
@@ -242,8 +290,13 @@ def boot_lab(spec: LabSpec, kvm: KvmChoice) -> Iterator[Lab]:
         channel = Channel(Mailbox(disk.fileno(), doorbell), lambda: process.poll() is None)
         stack.callback(channel.close)
         lab = Lab(spec, directory, channel)
-        lab.wait_for_boot()
-        lab.load_kvm(kvm)
+        try:
+            lab.wait_for_boot()
+            lab.load_kvm(kvm)
+        except KvmeterError as error:
+            raise BrokenKernelError(str(error), error.evidence) from error
+        if spec.gdb_port:
+            stack.enter_context(lab.debugged(spec.gdb_port))
         yield lab
         lab.flush_kernel_log()
         lab.check()

@@ -6,13 +6,15 @@ from pathlib import Path
 
 from kvmeter.build.distribution.debian_kernel import DebianKernel
 from kvmeter.build.initramfs import Initramfs, payload_bytes
-from kvmeter.build.kvm_modules import MODULES
+from kvmeter.build.kernel_modules import MODULES
 from kvmeter.build.programs import build_module, build_programs
 from kvmeter.build.qemu import PROGRAM
+from kvmeter.build.ready_kernel import ReadyKernel
 from kvmeter.build.stack import Stack
 from kvmeter.errors import KvmeterError
 from kvmeter.hosts.info import lab_mark
 from kvmeter.hosts.kinds import KINDS
+from kvmeter.progress import log
 
 QEMU_PREFIX = "/usr/local"
 _KERNEL_MIB = 64
@@ -46,18 +48,44 @@ class LabSpec:
     programs: tuple[Path, ...] = ()
     # Files, directories and more programs, by their place in the lab.
     files: dict[str, Path] = field(default_factory=dict)
+    # The kernel as an ELF file, with its symbols. None if there is only the bzImage.
+    vmlinux: Path | None = None
+    gdb_port: int | None = None
 
     @property
     def command_line(self) -> str:
         return " ".join([*_KERNEL_ARGUMENTS, lab_mark(self.kind), *self.kernel_arguments])
 
 
-def standard_lab(stack: Stack, kind: str) -> LabSpec:
-    modules = {"patched": stack.patched_modules, "stock": stack.kernel.stock_modules}
-    needed = stack.kernel.kvm_dependencies
+def standard_lab(stack: Stack, kind: str, patched: bool = True) -> LabSpec:
+    kernel = stack.kernel
+    kvm = {"stock": kernel.stock_modules}
+    if patched:
+        kvm["patched"] = stack.patched_modules
+    needed = kernel.kvm_dependencies
     if KINDS[kind].emulator == "bochs":
-        needed += (build_module(stack.kernel, _HEARTBEAT),)
-    return LabSpec(kind, stack.kernel.image, modules, stack.qemu_prefix, boot_modules=needed)
+        needed += (build_module(kernel, _HEARTBEAT),)
+    return LabSpec(
+        kind, kernel.image, kvm, stack.qemu_prefix, boot_modules=needed, vmlinux=kernel.vmlinux
+    )
+
+
+def ready_lab(stack: Stack, kind: str, kernel: ReadyKernel) -> LabSpec:
+    *needed, vendor = kernel.lab_modules(KINDS[kind].kvm_files[1])
+    needed = [module for module in needed if module.name not in MODULES]
+    if KINDS[kind].emulator == "bochs":
+        if heartbeat := kernel.own_module(_HEARTBEAT):
+            needed.append(heartbeat)
+        else:
+            log.warning("Without this kernel's headers, a guest that spins can hang the Intel lab")
+    return LabSpec(
+        kind,
+        kernel.image,
+        {kernel.variant: vendor.parent},
+        stack.qemu_prefix,
+        boot_modules=tuple(needed),
+        vmlinux=kernel.vmlinux,
+    )
 
 
 def debian_lab(stack: Stack, kind: str, kernel: DebianKernel, patched: bool = False) -> LabSpec:
@@ -97,8 +125,8 @@ def root_file_system(spec: LabSpec) -> bytes:
     # Marks the guests of a QEMU that is started by hand in the lab.
     root.add_text("etc/qemu/qemu.conf", f'[chardev "{lab_mark(spec.kind)}"]\nbackend = "null"\n')
     for variant, directory in spec.kvm_modules.items():
-        for name in MODULES:
-            root.add(f"lib/kvm/{variant}/{name}", directory / name)
+        for module in filter(Path.exists, (directory / name for name in MODULES)):
+            root.add(f"lib/kvm/{variant}/{module.name}", module)
     for module in spec.boot_modules:
         root.add(f"lib/boot/{module.name}", module)
     root.add_text("etc/boot-modules", "".join(f"/lib/boot/{m.name}\n" for m in spec.boot_modules))

@@ -17,7 +17,7 @@ from kvmeter.build.distribution.debian_kernel import debian_kernel
 from kvmeter.build.distribution.headers import find_headers
 from kvmeter.build.distribution.modules_package import build_modules_package, patched_for_headers
 from kvmeter.build.distribution.source import matching_source
-from kvmeter.build.kvm_modules import MODULES
+from kvmeter.build.kernel_modules import MODULES
 from kvmeter.build.portable import lab_files
 from kvmeter.counters import names
 from kvmeter.counters.counting import count

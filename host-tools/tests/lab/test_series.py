@@ -11,7 +11,8 @@ from any_vmm import assert_page_wait_is_no_halt, read_switches, tiny_vm, write_s
 from checks import assert_events_exact, run_counts, run_selftest
 from kvmeter.build.cache import read_tree, write_changed
 from kvmeter.build.kernel import configured_kernel, prepare_kernel
-from kvmeter.build.kvm_modules import MODULES, modules_from
+from kvmeter.build.kernel_modules import MODULES
+from kvmeter.build.kvm_modules import modules_from
 from kvmeter.build.patch_queue import git
 from kvmeter.build.patch_workflow import export
 from kvmeter.build.qemu import PROGRAM, configured_qemu

@@ -10,7 +10,7 @@ import pytest
 from kvmeter.build import patch_workflow
 from kvmeter.build.cache import product, read_tree, write_changed
 from kvmeter.build.debian import likely_security_mirrors
-from kvmeter.build.kernel import config_options
+from kvmeter.build.kernel_config import config_options
 from kvmeter.build.layout import moved_fields
 from kvmeter.build.overlay import lay_over
 from kvmeter.build.patch_queue import PatchQueue, git

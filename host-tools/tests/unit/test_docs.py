@@ -41,8 +41,10 @@ def parse(command, words):
 
 @pytest.mark.parametrize("line", [*commands_that_need("minutes"), *commands_that_need("hardware")])
 def test_a_command_that_is_not_run_here_parses(line):
-    _, name, *words = shlex.split(line)
-    parse(main_group.get_command(click.Context(main_group), name), words)
+    command, words = main_group, shlex.split(line)[1:]
+    while isinstance(command, click.Group):
+        command = command.get_command(click.Context(command), words.pop(0))
+    parse(command, words)
 
 
 def test_every_command_is_listed():

@@ -1,10 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Debian's own build of Linux, unpacked in the cache for a lab to boot."""
 
-import functools
-import lzma
-import re
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,20 +9,12 @@ from kvmeter.build.distribution.archive import debian_archive
 from kvmeter.build.distribution.headers import find_headers
 from kvmeter.build.distribution.modules_package import kernel_of, patched_for_headers
 from kvmeter.build.distribution.source import matching_source
+from kvmeter.build.kernel_modules import ModuleDirectory, read_module
 from kvmeter.build.kvm_modules import modules_from
 from kvmeter.build.programs import build_module
 from kvmeter.build.sources import Source
 from kvmeter.build.steps import Step
 from kvmeter.errors import KvmeterError
-
-
-def _with_dependencies(names: Iterable[str], read: Callable[[str], bytes]) -> list[str]:
-    """In an order in which they load."""
-    ordered = []
-    for name in names:
-        needs = re.findall(rb"\0depends=([^\0]*)", read(name))[0].decode()
-        ordered += [*_with_dependencies(filter(None, needs.split(",")), read), name]
-    return list(dict.fromkeys(ordered))
 
 
 @dataclass(frozen=True)
@@ -45,16 +33,10 @@ class DebianKernel:
 
         def unpack(out: Path) -> None:
             top = next(self.root.glob(f"**/modules/{self.release}"))
-            packed = {path.name.partition(".")[0]: path for path in top.rglob("*.ko*")}
-
-            @functools.cache
-            def read(name: str) -> bytes:
-                content = packed[name].read_bytes()
-                return lzma.decompress(content) if packed[name].suffix == ".xz" else content
-
+            found = ModuleDirectory(top).with_dependencies(f"{name}.ko" for name in names)
             files = {
-                str(packed[name].relative_to(top)).removesuffix(".xz"): read(name)
-                for name in _with_dependencies(names, read)
+                str(path.relative_to(top).with_name(name)): read_module(path)
+                for name, path in found.items()
             }
             write_changed(out, files | {"order": "\n".join(files).encode()})
 

@@ -9,8 +9,9 @@ from kvmeter.build.distribution.deb import ControlFile, pack
 from kvmeter.build.distribution.headers import Headers, series_of
 from kvmeter.build.distribution.signing import Signer
 from kvmeter.build.distribution.symbol_versions import changed_exports, warn_of_other_modules
-from kvmeter.build.kernel import Kernel
-from kvmeter.build.kvm_modules import MODULES, modules_from
+from kvmeter.build.kernel import HeadersOnly, Kernel
+from kvmeter.build.kernel_modules import MODULES
+from kvmeter.build.kvm_modules import modules_from
 from kvmeter.build.patch_queue import PatchQueue
 from kvmeter.build.requirements import require
 from kvmeter.build.sources import Source
@@ -55,13 +56,6 @@ fi
 """
 
 
-class _HeadersOnly(Kernel):
-    """Its `objects` are a distribution's headers, whose own Makefile picks the compiler."""
-
-    def make_external(self, directory: Path) -> tuple[str | Path, ...]:
-        return ("make", "-C", self.objects, f"M={directory}")
-
-
 @dataclass(frozen=True)
 class ModulesPackage:
     path: Path
@@ -74,7 +68,7 @@ def kernel_of(headers: Headers, source: Source) -> Kernel:
     require("gcc", "make", "git")
     if "CONFIG_DEBUG_INFO_BTF_MODULES" in headers.config:
         require("pahole")
-    return _HeadersOnly(source, headers.directory, content_key(headers.key, source.key))
+    return HeadersOnly(source, headers.directory, content_key(headers.key, source.key))
 
 
 def patched_for_headers(headers: Headers, source: Source) -> dict[str, bytes]:

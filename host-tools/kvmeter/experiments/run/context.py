@@ -53,8 +53,7 @@ def gather_context(experiment: Experiment, hosts: HostPlan, keeper: HostKeeper) 
         context["guest kernel"] = f"Linux {kernel.source.release} with switches, {kernel.key}"
     for _, host in placed:
         if host.kind.is_booted:
-            source = stack.pristine_linux
-            context["lab"] = f"Linux {source.release} {source.key}, patches {stack.kvm_queue.key}"
+            context["lab"] = host.describe_kernel()
         elif "processor" not in context:
             observed = describe(keeper.at(host))
             context["processor"] = observed.get("cpu", "unknown")

@@ -38,7 +38,7 @@ def _for_guest(choice: HostChoice, setup: Setup) -> HostChoice:
 
 
 def _counting_host(choice: HostChoice, setup: Setup) -> HostChoice:
-    """Counts need the patched KVM, and a lab always has that."""
+    """Counts need the patched KVM, so a lab stands in for a machine without it."""
     choice = choice.with_kvm("patched")
     host = _for_guest(choice, setup)
     if choice.kind.is_booted or not (host.guest_obstacle() or setup.host_iret):
@@ -105,7 +105,9 @@ def plan_hosts(experiment: Experiment, choice: HostChoice, keeper: HostKeeper) -
         counter = (
             None if setup.on_host or choice.guest_obstacle() else _counting_host(choice, setup)
         )
-        if counter and (counter.switches or not setup.host_iret):
+        if counter and counter.kind.is_booted and counter.patch_obstacle:
+            obstacle = obstacle or f"timed, but not counted: {counter.patch_obstacle}"
+        elif counter and (counter.switches or not setup.host_iret):
             counting.append((levels, counter))
             obstacle = obstacle and f"counted, but not timed: {obstacle}"
         if obstacle:

@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #include "streams.h"
+#include "terminal.h"
 
 static struct child {
 	uint32_t stream;
@@ -146,8 +147,10 @@ int main(int argc, char **argv)
 	struct pollfd fds[2 + 2 * MAX_STREAMS];
 	sigset_t exits;
 
+	if (argc > 4 && !strcmp(argv[1], "--terminal"))
+		return run_on_terminal(atoi(argv[2]), atoi(argv[3]), argv + 4);
 	if (argc != 3)
-		errx(2, "usage: agent DISK DOORBELL");
+		errx(2, "usage: agent DISK DOORBELL | agent --terminal ROWS COLUMNS COMMAND...");
 	mailbox_open(argv[1], argv[2]);
 	signal(SIGPIPE, SIG_IGN);
 	sigemptyset(&exits);
