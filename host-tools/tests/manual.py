@@ -21,7 +21,7 @@ FIXTURES = Path(__file__).with_name("fixtures")
 # What a command needs is the first of these that it matches.
 NEEDS = {
     "hardware": r"kvmeter selfcheck",
-    "minutes": r"kvmeter run (?!--list)|--linux-source|--modules-for|--kernel-config",
+    "minutes": r"kvmeter run (?!--list)|--linux-source|--modules-for|--kernel-config|@debian",
     "a keyboard": r"kvmeter lab shell|--gdb|--host-kernel",
     "a VM's process": r"--pid",
     "a running VM": r"--domain|--all|--qmp",
@@ -86,6 +86,7 @@ class Desk:
         own = re.search(r"```toml\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.S)
         files |= {"mine.toml": own[1].encode(), "kvm-unit-tests/x86/unittests.cfg": _SUITE}
         files["preempt.config"] = b"CONFIG_PREEMPT=y\n"
+        files["disk.img"] = bytes(4 << 20)
         files |= {f"bin/{name}": f"#!/bin/sh\n{job}\n".encode() for name, job in _STAND_INS.items()}
         write_changed(directory, files)
         for name in _STAND_INS:

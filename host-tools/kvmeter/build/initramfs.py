@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
+from kvmeter.build.cache import content_key, product, write_changed
 from kvmeter.build.requirements import require
 from kvmeter.errors import KvmeterError
 
@@ -98,3 +99,8 @@ class Initramfs:
                 archive += part
                 archive += bytes(-len(archive) % 4)
         return bytes(archive)
+
+    def cached(self) -> Path:
+        """The archive, as a file in the cache."""
+        files = {"initrd": self.to_bytes()}
+        return product("initrd", content_key(files), lambda d: write_changed(d, files)) / "initrd"

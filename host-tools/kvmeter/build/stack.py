@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from kvmeter.build import kernel, qemu
-from kvmeter.build.cache import content_key, data_directory, product, write_changed
+from kvmeter.build.cache import data_directory
 from kvmeter.build.initramfs import Initramfs
 from kvmeter.build.kernel_config import Fragment
 from kvmeter.build.kvm_modules import build_kvm_modules
@@ -126,5 +126,4 @@ class Stack:
 
     @cached_property
     def linux_initrd(self) -> Path:
-        files = {"initrd": self.linux_root().to_bytes()}
-        return product("initrd", content_key(files), lambda d: write_changed(d, files)) / "initrd"
+        return self.linux_root().cached()

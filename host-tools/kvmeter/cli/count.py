@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 import click
 
-from kvmeter.cli.host_options import guest_options
+from kvmeter.cli.guest_options import guest_options
 from kvmeter.cli.options import rows_format_option, timeout_option
 from kvmeter.counters.counting import DEFAULT_SECONDS
 from kvmeter.guests.count import count_guest
@@ -17,6 +17,7 @@ def command(job: GuestJob, until: str | None, timeout: float, output: str) -> in
     """Boot IMAGE, and print its counters when it has exited.
 
     IMAGE is a Multiboot image, a bzImage, or a guest of kvmeter's own, such as @linux or @counts.
+    Without one, the guest boots from its first --disk.
     The status is 1 if the guest exits with a code other than 0.
     """
     if until == "":

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The options that choose sources, a host and a guest."""
+"""The options that choose sources and a host."""
 
 import shutil
 from collections.abc import Callable
@@ -12,14 +12,11 @@ from kvmeter.build.kernel_config import read_fragment
 from kvmeter.build.ready_kernel import ReadyKernel
 from kvmeter.build.sources import LINUX, QEMU, Project, series_of_tree
 from kvmeter.build.stack import Stack
-from kvmeter.cli.options import PATH, Command, mask_option, mebibytes, option_group, trap_option
+from kvmeter.cli.options import PATH, Command, option_group
 from kvmeter.errors import KvmeterError
-from kvmeter.guests.job import GuestJob
 from kvmeter.hosts.choose import AUTO, HostChoice
 from kvmeter.hosts.kinds import KINDS, NATIVE
 from kvmeter.hosts.kvm import KvmChoice, parse_parameters
-from kvmeter.vm.image import own_guest
-from kvmeter.vm.spec import GuestSpec
 
 
 def _stack(
@@ -158,71 +155,3 @@ def host_options(command: Command) -> Command:
         ),
     )
     return build_options(own(command))
-
-
-def _guest(
-    choice: HostChoice,
-    image: str,
-    cpu: str,
-    smp: int,
-    memory: str,
-    append: str,
-    initrd: Path | None,
-    traps: tuple[str, ...],
-    timing: bool,
-    mask: tuple[str, ...] | None,
-    regions: bool,
-    dry_run: bool,
-) -> GuestJob:
-    memory_mib = mebibytes(memory)
-    if (traps or timing) and choice.kvm.variant == "stock":
-        raise KvmeterError(
-            f"{'--trap' if traps else '--timing'} needs the patched KVM: drop --kvm stock"
-        )
-    path, own_initrd = Path(image), None
-    if image.startswith("@") and not path.exists():
-        path, own_initrd = own_guest(choice.stack, image[1:])
-    spec = GuestSpec(
-        path,
-        initrd or own_initrd,
-        append,
-        cpu,
-        smp,
-        memory_mib=memory_mib,
-        traps=traps,
-        timing=timing,
-        mask=mask or (),
-        regions=regions,
-    )
-    spec.check()
-    return GuestJob(choice, spec, dry_run)
-
-
-def guest_options(command: Command) -> Command:
-    own = option_group(
-        "job",
-        _guest,
-        click.argument("image"),
-        click.option("--cpu", default=GuestSpec.cpu, show_default=True, help="QEMU's -cpu."),
-        click.option(
-            "--smp",
-            type=click.IntRange(1, 255),
-            default=1,
-            show_default=True,
-            help="The number of vCPUs.",
-        ),
-        click.option(
-            "--memory",
-            default=f"{GuestSpec.memory_mib}M",
-            show_default=True,
-            help="The guest's memory.",
-        ),
-        click.option("--append", default="", help="The guest's command line."),
-        click.option("--initrd", type=PATH, help="An initrd, or a Multiboot module."),
-        trap_option("Make these events exit, to count them: cr3,invpcid,invlpg. Slows the guest."),
-        click.option("--timing", is_flag=True, help="Time the host's handling of each exit."),
-        mask_option("CPUID features to hide."),
-        click.option("--regions", is_flag=True, help="Let the guest mark regions to count."),
-        click.option("--dry-run", is_flag=True, help="Only print a command that runs the guest."),
-    )
-    return host_options(own(command))

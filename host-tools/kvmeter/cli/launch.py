@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from kvmeter.cli.host_options import guest_options
+from kvmeter.cli.guest_options import guest_options
 from kvmeter.cli.options import PATH, format_option, timeout_option
 from kvmeter.guests.job import GuestJob
 from kvmeter.guests.launch import launch
@@ -22,5 +22,6 @@ def command(
     """Boot IMAGE with a QMP socket, and stay until the guest exits or a signal comes.
 
     IMAGE is a Multiboot image, a bzImage, or a guest of kvmeter's own, such as @linux or @counts.
+    Without one, the guest boots from its first --disk.
     """
     return launch(job, qmp, serial, paused, timeout, output)

@@ -7,7 +7,6 @@ from kvmeter.counters.render.as_json import run_json
 from kvmeter.counters.render.as_table import print_regions, print_snapshot
 from kvmeter.errors import KvmeterError
 from kvmeter.guests.job import GuestJob
-from kvmeter.hosts.choose import open_host
 from kvmeter.output.formats import print_json
 from kvmeter.output.terminal import print_text
 from kvmeter.progress import log
@@ -34,7 +33,7 @@ def count_guest(job: GuestJob, until: str | None, timeout: float, output: str) -
         job.show(output)
         return 0
     # The result is printed before the lab ends, since that can fail too.
-    with open_host(job.choice, job.spec.smp, job.spec.memory_mib) as host:
+    with job.open_host() as host:
         log.info("Running the guest")
         try:
             run = count(host, job.spec, until, timeout)

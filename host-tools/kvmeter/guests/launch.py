@@ -10,7 +10,6 @@ from pathlib import Path
 from kvmeter.errors import KvmeterError, Stopped
 from kvmeter.guests.job import GuestJob
 from kvmeter.hosts.base import Deadline
-from kvmeter.hosts.choose import open_host
 from kvmeter.output.formats import print_json
 from kvmeter.progress import log
 from kvmeter.vm.guest import Ending, start_guest
@@ -58,7 +57,7 @@ def launch(
             console.write(data)
             console.flush()
 
-        host = stack.enter_context(open_host(job.choice, job.spec.smp, job.spec.memory_mib))
+        host = stack.enter_context(job.open_host())
         guest = stack.enter_context(
             start_guest(host, job.spec, one_boot=False, paused=paused, serial=copy)
         )
@@ -73,9 +72,13 @@ def launch(
         try:
             ending = guest.wait(None, Deadline(timeout))
         except Stopped:
-            return 0
-        if ending is Ending.TIMEOUT:
-            raise KvmeterError(f"the guest was still running after {timeout:g} s (--timeout)")
-        code = guest.finish()
+            ending = None
+        has_exited = ending not in (None, Ending.TIMEOUT)
+        # QEMU must end in good order for a disk to hold all that was written to it.
+        keeps_writes = any(disk.keeps_writes for disk in job.spec.disks)
+        code = guest.finish() if has_exited or keeps_writes else None
+    if ending is Ending.TIMEOUT:
+        raise KvmeterError(f"the guest was still running after {timeout:g} s (--timeout)")
+    if has_exited:
         log.info("The guest exited" + (f" with code {code}" if code else ""))
-        return 1 if code else 0
+    return 1 if code else 0

@@ -94,6 +94,10 @@ class Host(ABC):
     def get(self, source: PurePosixPath, local: Path) -> None: ...
 
     @abstractmethod
+    def lend(self, local: Path, target: PurePosixPath, keep: bool) -> AbstractContextManager[None]:
+        """Let programs use a large file at `target`. They may write to it only with `keep`."""
+
+    @abstractmethod
     def start(self, argv: Sequence[str], cwd: PurePosixPath) -> AbstractContextManager[Process]:
         """Start a program, which is killed afterwards with all that it has started."""
 

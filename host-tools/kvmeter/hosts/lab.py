@@ -11,7 +11,7 @@ import time
 import tty
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
@@ -29,7 +29,7 @@ from kvmeter.hosts.kinds import KINDS
 from kvmeter.hosts.kvm import KvmChoice
 from kvmeter.hosts.lab_image import QEMU_PREFIX, LabSpec, root_file_system
 from kvmeter.hosts.mailbox import DISK_BYTES, Mailbox
-from kvmeter.output.files import replacing
+from kvmeter.output.files import held_for_writing, replacing
 from kvmeter.progress import log
 
 _BOOT_SECONDS = 600
@@ -181,6 +181,17 @@ class Lab(Host):
             argv = ["cat", str(source)]
             if self.stream(argv, PurePosixPath("/"), file.write, errors.extend, deadline):
                 raise KvmeterError(f"cannot copy {source} out of the lab: {complaint_in(errors)}")
+
+    @contextmanager
+    def lend(self, local: Path, target: PurePosixPath, keep: bool) -> Iterator[None]:
+        """The lab gets a copy. With `keep`, that replaces the file if the block ends well."""
+        with held_for_writing(local) if keep else nullcontext():
+            log.info("Copying %s into the lab", local)
+            self.put(local, target)
+            yield
+            if keep:
+                log.info("Copying %s back", local)
+                self.get(target, local)
 
     @contextmanager
     def start(self, argv: Sequence[str], cwd: PurePosixPath) -> Iterator[Process]:

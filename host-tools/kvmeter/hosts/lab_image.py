@@ -117,7 +117,7 @@ def root_file_system(spec: LabSpec) -> bytes:
     _check_room(spec, payload_bytes(spec.files.values()))
     root = Initramfs()
     root.add_busybox()
-    root.add_directories("root")
+    root.add_directories("root", "var/tmp")
     root.add_program("init", build_agent() / "init")
     root.add("bin/agent", build_agent() / "agent")
     root.add(QEMU_PREFIX + "/share", spec.qemu_prefix / "share")

@@ -80,6 +80,11 @@ class NativeHost(Host):
         shutil.copyfile(source, local)
 
     @contextmanager
+    def lend(self, local: Path, target: PurePosixPath, keep: bool) -> Iterator[None]:
+        Path(target).symlink_to(local.absolute())
+        yield
+
+    @contextmanager
     def start(self, argv: Sequence[str], cwd: PurePosixPath) -> Iterator[Process]:
         with owned_process(argv, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
             assert child.stdout

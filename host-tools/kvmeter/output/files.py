@@ -1,10 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Write a file, or standard output, so that a failure is never silent and destroys nothing."""
 
+import fcntl
 import io
 import os
 import shutil
 import signal
+import struct
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,6 +39,17 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise KvmeterError(f"cannot write {path}: {error.strerror}") from error
+
+
+@contextmanager
+def held_for_writing(path: Path) -> Iterator[None]:
+    """Lock a whole file, by the kind of lock that QEMU takes on the images that it opens."""
+    with path.open("r+b") as file:
+        try:
+            fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0))
+        except BlockingIOError:
+            raise KvmeterError(f"cannot write {path}: it is in use, as by a running VM") from None
+        yield
 
 
 class _StandardOutput(io.FileIO):

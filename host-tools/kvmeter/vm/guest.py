@@ -97,6 +97,11 @@ class Guest:
             for event in self.qmp.events():
                 if event["event"] == "SHUTDOWN":
                     return Ending.RESET if event["data"]["reason"] == "guest-reset" else Ending.EXIT
+                # QEMU pauses a guest whose disk has no room, and nothing would resume it.
+                if event["event"] == "BLOCK_IO_ERROR" and event["data"].get("nospace"):
+                    more = ": raise --memory" if self.host.info.emulated else ""
+                    where = self.host.info.description
+                    raise KvmeterError(f"{where} has no room for what the guest writes{more}")
             if "KVM internal error" in self._messages.text or "KVM: " in self._messages.text:
                 raise KvmeterError(f"KVM could not go on with the guest: {self._cause()}")
             if self._status is not None:
@@ -148,7 +153,9 @@ def start_guest(
         directory = stack.enter_context(host.workspace())
         files = {}
         for name, path in spec.files.items():
-            if place:
+            if disk := spec.named_disks.get(name):
+                stack.enter_context(host.lend(path, directory / name, disk.keeps_writes))
+            elif place:
                 files[name] = str(place(path))
             else:
                 host.put(path, directory / name)

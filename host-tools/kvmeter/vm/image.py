@@ -4,7 +4,9 @@
 import struct
 from pathlib import Path
 
-from kvmeter.build.stack import Stack
+from kvmeter.build.distribution.debian_guest import debian_root
+from kvmeter.build.distribution.debian_kernel import debian_kernel
+from kvmeter.build.stack import GUEST_LINUX, Stack
 from kvmeter.errors import KvmeterError, unknown_name
 from kvmeter.text import read_regular
 
@@ -41,7 +43,11 @@ def own_guest(stack: Stack, name: str) -> tuple[Path, Path | None]:
     """The image and the initrd of one of kvmeter's guests."""
     if name == "linux":
         return stack.kernel.image, stack.linux_initrd
+    if name == "debian":
+        kernel = debian_kernel(GUEST_LINUX)
+        return kernel.image, debian_root(stack, kernel).cached()
     images = {path.stem: path for path in sorted(stack.bare_guests.glob("*.flat"))}
     if name not in images:
-        raise unknown_name("guest", f"@{name}", [f"@{known}" for known in ("linux", *images)])
+        known = ("linux", "debian", *images)
+        raise unknown_name("guest", f"@{name}", [f"@{each}" for each in known])
     return images[name], None
