@@ -69,7 +69,6 @@ class RegionList(msgspec.Struct):
     regions: list[_Region]
     open: _Natural
     dropped: _Natural
-    abridged: bool = False
 
 
 class _Column(msgspec.Struct, gc=False):
@@ -89,7 +88,6 @@ class PackedStats(msgspec.Struct, rename="kebab"):
     vcpus: list[_Row]
     epoch: _Natural
     clock_ns: _Clock
-    passes: _Natural = 0
 
     def __post_init__(self) -> None:
         width = max((column.first + column.size for column in self.columns), default=0)

@@ -171,21 +171,18 @@ def qemu_memory_mb(lab, field):
 
 
 @in_labs("amd")
-@pytest.mark.parametrize("vcpus", [3, pytest.param(64, marks=pytest.mark.slow)])
-def test_a_query_of_many_regions_is_small_and_loses_nothing(lab, vcpus):
+@pytest.mark.parametrize(
+    ("vcpus", "most_mb"), [(3, 20), pytest.param(64, 200, marks=pytest.mark.slow)]
+)
+def test_a_query_of_many_regions_is_small_and_loses_nothing(lab, vcpus, most_mb):
     spec = guest_spec("misbehave", "markers=64 halt", smp=vcpus, regions=True)
     with start_guest(lab, spec) as guest:
         wait_for(guest, "halting\n")
         before = qemu_memory_mb(lab, "VmRSS")
-        reply = guest.qmp.execute("x-query-kvmeter-regions")
         regions = QmpSource(guest.qmp).regions().complete
-        assert qemu_memory_mb(lab, "VmHWM") - before < 100
-        with pytest.raises(RefusedError, match="there is no region 64"):
-            guest.qmp.execute("x-query-kvmeter-region", {"index": 64})
-    assert reply["abridged"]
-    assert [[vcpu["index"] for vcpu in region["vcpus"]] for region in reply["regions"]] == [
-        [0]
-    ] * 64
+        assert qemu_memory_mb(lab, "VmHWM") - before < most_mb
+        with pytest.raises(RefusedError, match="'index' is unexpected"):
+            guest.qmp.execute("x-query-kvmeter-regions", {"index": 0})
     assert [region.passes for region in regions] == [1] * 64
     for region in regions:
         assert [(v.index, v.exact) for v in region.vcpus] == [(i, i == 0) for i in range(vcpus)]

@@ -6,20 +6,13 @@
 
 #include "qemu/osdep.h"
 #include "qapi/error.h"
-#include "qapi/qapi-commands-kvmeter-regions.h"
 #include "monitor/hmp.h"
 #include "monitor/monitor.h"
+#include "monitor/qmp-helpers.h"
 
-KvmeterRegions *qmp_x_query_kvmeter_regions(Error **errp)
+void qmp_x_query_kvmeter_regions(QDict *args, QObject **ret, Error **errp)
 {
     error_setg(errp, "kvmeter needs KVM on x86");
-    return NULL;
-}
-
-KvmeterStats *qmp_x_query_kvmeter_region(uint32_t index, Error **errp)
-{
-    error_setg(errp, "kvmeter needs KVM on x86");
-    return NULL;
 }
 
 void hmp_info_kvmeter_regions(Monitor *mon, const QDict *qdict)

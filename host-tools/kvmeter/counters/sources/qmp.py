@@ -163,14 +163,10 @@ class QmpSource:
 def read_regions(monitor: Monitor) -> Regions:
     reply: RegionList = monitor.execute("x-query-kvmeter-regions", shape=RegionList)
     complete = []
-    for place, region in enumerate(reply.regions):
-        passes, stats = region.passes, {v.index: _values(monitor, v.stats) for v in region.vcpus}
-        if reply.abridged:
-            # The guest may have made more passes since, so all of it comes from this reply.
-            whole = monitor.execute("x-query-kvmeter-region", {"index": place}, PackedStats)
-            passes, stats = whole.passes, _unpacked(monitor, whole)
-        vcpus = tuple(VcpuCounters(i, values, i == region.vcpu) for i, values in stats.items())
-        complete.append(Region(region.name, region.vcpu, str(region.epoch), passes, vcpus))
+    for region in reply.regions:
+        vcpus = (VcpuCounters(v.index, _values(monitor, v.stats), v.exact) for v in region.vcpus)
+        epoch = str(region.epoch)
+        complete.append(Region(region.name, region.vcpu, epoch, region.passes, tuple(vcpus)))
     return Regions(tuple(complete), reply.open, reply.dropped)
 
 

@@ -11,12 +11,13 @@
 #include "qemu/osdep.h"
 #include <linux/kvm.h>
 #include "qapi/error.h"
-#include "qapi/qapi-commands-kvmeter-regions.h"
-#include "qapi/util.h"
-#include "qemu/timer.h"
+#include "qobject/json-writer.h"
+#include "qobject/qdict.h"
+#include "qobject/qstring.h"
 #include "hw/isa/isa.h"
 #include "monitor/hmp.h"
 #include "monitor/monitor.h"
+#include "monitor/qmp-helpers.h"
 #include "system/kvm.h"
 #include "kvmeter.h"
 #include "kvmeter-compat.h"
@@ -30,12 +31,6 @@
 /* With max-regions, these bound what a guest can make us allocate */
 #define MAX_NAME    63
 #define MAX_DEPTH   8
-
-/*
- * QMP makes a QDict of 4 KiB for each statistic, which is nearly 1 MiB for each
- * vCPU in each region.  And it is the guest that decides how many regions.
- */
-#define MAX_VCPUS_IN_REPLY  128
 
 typedef struct Region {
     char *name;
@@ -293,72 +288,6 @@ static KvmeterMarker *find_marker(void)
                                                    NULL));
 }
 
-static StatsList *list_stats(const uint64_t *values)
-{
-    const KvmeterLayout *layout = kvmeter_stats_layout();
-    StatsList *list = NULL, **tail = &list;
-
-    for (size_t n = 0; n < layout->nr_stats; n++) {
-        const KvmeterStat *stat = &layout->stats[n];
-        Stats *item = g_new0(Stats, 1);
-        StatsValue *value = g_new0(StatsValue, 1);
-
-        if ((stat->flags & KVM_STATS_UNIT_MASK) == KVM_STATS_UNIT_BOOLEAN) {
-            value->type = QTYPE_QBOOL;
-            value->u.boolean = values[stat->first];
-        } else if (stat->size == 1) {
-            value->type = QTYPE_QNUM;
-            value->u.scalar = values[stat->first];
-        } else {
-            value->type = QTYPE_QLIST;
-            for (size_t i = stat->size; i-- > 0;) {
-                QAPI_LIST_PREPEND(value->u.list, values[stat->first + i]);
-            }
-        }
-        item->name = g_strdup(stat->name);
-        item->value = value;
-        QAPI_LIST_APPEND(tail, item);
-    }
-    return list;
-}
-
-static KvmeterRegion *describe_region(KvmeterMarker *s, const Region *region,
-                                      bool abridged)
-{
-    KvmeterRegion *info = g_new0(KvmeterRegion, 1);
-    KvmeterRegionVcpuList **tail = &info->vcpus;
-
-    info->name = g_strdup(region->name);
-    info->vcpu = region->vcpu;
-    info->epoch = region->epoch;
-    info->passes = region->passes;
-    for (unsigned i = 0; i < s->max_cpus; i++) {
-        if (region->values[i] && (!abridged || i == region->vcpu)) {
-            KvmeterRegionVcpu *vcpu = g_new0(KvmeterRegionVcpu, 1);
-
-            vcpu->index = i;
-            vcpu->exact = i == region->vcpu;
-            vcpu->stats = list_stats(region->values[i]);
-            QAPI_LIST_APPEND(tail, vcpu);
-        }
-    }
-    return info;
-}
-
-static size_t count_vcpus_in_regions(KvmeterMarker *s)
-{
-    size_t count = 0;
-
-    for (unsigned n = 0; n < s->complete->len; n++) {
-        const Region *region = g_ptr_array_index(s->complete, n);
-
-        for (unsigned i = 0; i < s->max_cpus; i++) {
-            count += !!region->values[i];
-        }
-    }
-    return count;
-}
-
 static KvmeterMarker *require_marker(Error **errp)
 {
     KvmeterMarker *s = find_marker();
@@ -369,73 +298,111 @@ static KvmeterMarker *require_marker(Error **errp)
     return s;
 }
 
-KvmeterRegions *qmp_x_query_kvmeter_regions(Error **errp)
+static bool is_boolean(const KvmeterStat *stat)
 {
-    KvmeterMarker *s = require_marker(errp);
-    KvmeterRegionList **tail;
-    KvmeterRegions *info;
-
-    if (!s) {
-        return NULL;
-    }
-
-    info = g_new0(KvmeterRegions, 1);
-    info->open = s->open;
-    info->dropped = s->dropped;
-    info->abridged = count_vcpus_in_regions(s) > MAX_VCPUS_IN_REPLY;
-    info->has_abridged = info->abridged;
-    tail = &info->regions;
-    for (unsigned i = 0; i < s->complete->len; i++) {
-        QAPI_LIST_APPEND(tail, describe_region(s, s->complete->pdata[i],
-                                               info->abridged));
-    }
-    return info;
+    return (stat->flags & KVM_STATS_UNIT_MASK) == KVM_STATS_UNIT_BOOLEAN;
 }
 
-KvmeterStats *qmp_x_query_kvmeter_region(uint32_t index, Error **errp)
+static void write_stat(JSONWriter *json, const KvmeterStat *stat,
+                       const uint64_t *values)
 {
-    KvmeterMarker *s = require_marker(errp);
-    KvmeterValuesList **tail;
-    const Region *region;
-    KvmeterStats *stats;
-
-    if (!s) {
-        return NULL;
+    json_writer_start_object(json, NULL);
+    json_writer_str(json, "name", stat->name);
+    if (is_boolean(stat)) {
+        json_writer_bool(json, "value", values[stat->first]);
+    } else if (stat->size == 1) {
+        json_writer_uint64(json, "value", values[stat->first]);
+    } else {
+        json_writer_start_array(json, "value");
+        for (size_t i = 0; i < stat->size; i++) {
+            json_writer_uint64(json, NULL, values[stat->first + i]);
+        }
+        json_writer_end_array(json);
     }
-    if (index >= s->complete->len) {
-        error_setg(errp, "there is no region %" PRIu32, index);
-        return NULL;
-    }
+    json_writer_end_object(json);
+}
 
-    region = g_ptr_array_index(s->complete, index);
-    stats = g_new0(KvmeterStats, 1);
-    stats->clock_ns = get_clock();
-    stats->epoch = region->epoch;
-    stats->has_passes = true;
-    stats->passes = region->passes;
-    stats->columns = kvmeter_stats_columns();
-    tail = &stats->vcpus;
+static void write_region_vcpu(JSONWriter *json, const Region *region, int index)
+{
+    const KvmeterLayout *layout = kvmeter_stats_layout();
+
+    json_writer_start_object(json, NULL);
+    json_writer_int64(json, "index", index);
+    json_writer_bool(json, "exact", index == region->vcpu);
+    json_writer_start_array(json, "stats");
+    for (size_t n = 0; n < layout->nr_stats; n++) {
+        write_stat(json, &layout->stats[n], region->values[index]);
+    }
+    json_writer_end_array(json);
+    json_writer_end_object(json);
+}
+
+static void write_region(JSONWriter *json, KvmeterMarker *s,
+                         const Region *region)
+{
+    json_writer_start_object(json, NULL);
+    json_writer_str(json, "name", region->name);
+    json_writer_int64(json, "vcpu", region->vcpu);
+    json_writer_uint64(json, "epoch", region->epoch);
+    json_writer_uint64(json, "passes", region->passes);
+    json_writer_start_array(json, "vcpus");
     for (unsigned i = 0; i < s->max_cpus; i++) {
         if (region->values[i]) {
-            QAPI_LIST_APPEND(tail, kvmeter_stats_pack(i, region->values[i]));
+            write_region_vcpu(json, region, i);
         }
     }
-    return stats;
+    json_writer_end_array(json);
+    json_writer_end_object(json);
 }
 
-static void print_region_vcpu(Monitor *mon, const KvmeterRegionVcpu *vcpu)
+/*
+ * Write a KvmeterRegions as text.  The generated code would make a QDict of
+ * 4 KiB for each statistic, which is nearly 1 MiB for each vCPU in each region.
+ * And it is the guest that decides how many regions there are.
+ */
+void qmp_x_query_kvmeter_regions(QDict *args, QObject **ret, Error **errp)
 {
-    monitor_printf(mon, "  vCPU %" PRId64 " (%s):\n", vcpu->index,
-                   vcpu->exact ? "exact" : "approximate");
-    for (StatsList *item = vcpu->stats; item; item = item->next) {
-        const StatsValue *value = item->value->value;
+    KvmeterMarker *s;
+    JSONWriter *json;
 
-        if (value->type == QTYPE_QNUM && value->u.scalar) {
-            monitor_printf(mon, "    %s: %" PRIu64 "\n", item->value->name,
-                           value->u.scalar);
-        } else if (value->type == QTYPE_QBOOL) {
-            monitor_printf(mon, "    %s: %s\n", item->value->name,
-                           value->u.boolean ? "yes" : "no");
+    if (qdict_size(args)) {
+        error_setg(errp, "Parameter '%s' is unexpected",
+                   qdict_entry_key(qdict_first(args)));
+        return;
+    }
+    s = require_marker(errp);
+    if (!s) {
+        return;
+    }
+
+    json = json_writer_new(false);
+    json_writer_start_object(json, NULL);
+    json_writer_start_array(json, "regions");
+    for (unsigned i = 0; i < s->complete->len; i++) {
+        write_region(json, s, g_ptr_array_index(s->complete, i));
+    }
+    json_writer_end_array(json);
+    json_writer_uint64(json, "open", s->open);
+    json_writer_uint64(json, "dropped", s->dropped);
+    json_writer_end_object(json);
+    *ret = QOBJECT(qstring_from_json_text(json_writer_get_and_free(json)));
+}
+
+static void print_region_vcpu(Monitor *mon, const Region *region, int index)
+{
+    const KvmeterLayout *layout = kvmeter_stats_layout();
+
+    monitor_printf(mon, "  vCPU %d (%s):\n", index,
+                   index == region->vcpu ? "exact" : "approximate");
+    for (size_t n = 0; n < layout->nr_stats; n++) {
+        const KvmeterStat *stat = &layout->stats[n];
+        uint64_t value = region->values[index][stat->first];
+
+        if (is_boolean(stat)) {
+            monitor_printf(mon, "    %s: %s\n", stat->name,
+                           value ? "yes" : "no");
+        } else if (stat->size == 1 && value) {
+            monitor_printf(mon, "    %s: %" PRIu64 "\n", stat->name, value);
         }
     }
 }
@@ -443,27 +410,26 @@ static void print_region_vcpu(Monitor *mon, const KvmeterRegionVcpu *vcpu)
 void hmp_info_kvmeter_regions(Monitor *mon, const QDict *qdict)
 {
     Error *err = NULL;
-    g_autoptr(KvmeterRegions) info = qmp_x_query_kvmeter_regions(&err);
+    KvmeterMarker *s = require_marker(&err);
 
     if (hmp_handle_error(mon, err)) {
         return;
     }
 
-    for (KvmeterRegionList *item = info->regions; item; item = item->next) {
-        KvmeterRegion *region = item->value;
+    for (unsigned n = 0; n < s->complete->len; n++) {
+        const Region *region = g_ptr_array_index(s->complete, n);
         g_autofree char *name = g_strescape(region->name, NULL);
 
         monitor_printf(mon, "region \"%s\", passes: %" PRIu64 "\n", name,
                        region->passes);
-        for (KvmeterRegionVcpuList *v = region->vcpus; v; v = v->next) {
-            print_region_vcpu(mon, v->value);
+        for (unsigned i = 0; i < s->max_cpus; i++) {
+            if (region->values[i]) {
+                print_region_vcpu(mon, region, i);
+            }
         }
     }
-    if (info->abridged) {
-        monitor_printf(mon, "only the vCPU that marked each region is shown\n");
-    }
     monitor_printf(mon, "open: %" PRIu64 ", dropped: %" PRIu64 "\n",
-                   info->open, info->dropped);
+                   s->open, s->dropped);
 }
 
 static void marker_reset(DeviceState *dev)
