@@ -38,6 +38,24 @@ repeat nested taskset 2 nested-guest 20000 &
 repeat flood taskset 1 workload markers 300 &
 wait
 """
+# Samples come and go on every vCPU. The task's pointer is some word of the per-CPU data.
+SAMPLING = """\
+sample() {
+    exec 3<>$1/kvmeter_samples
+    echo period=$2 task=$((RANDOM * 8)) name=$RANDOM >&3 || return
+    sleep 1
+    dd bs=256k count=1 of=${1##*/}.new <&3 && [ -s ${1##*/}.new ] && mv ${1##*/}.new ${1##*/}
+    sleep 1
+}
+while :; do
+    for period in 1 16 512; do
+        for vcpu in /sys/kernel/debug/kvm/*/vcpu*; do sample $vcpu $period 2>/dev/null & done
+        wait
+    done
+    sleep 1
+done
+"""
+SAMPLE_BYTES = 1024
 SNAPSHOT_BYTES = 1 << 20
 MAX_REGIONS = 8
 
@@ -136,7 +154,12 @@ def test_switches_under_a_busy_guest(lab, stack, tmp_path, pytestconfig):
     spec = guest_spec("linux", append, smp=2, max_cpus=3, memory_mib=96)
     marker = ("-device", f"x-kvmeter-marker,max-regions={MAX_REGIONS}")
     spec = replace(spec, initrd=busy_initrd(stack, tmp_path / "initrd"), qemu_options=marker)
-    with start_guest(lab, spec, one_boot=False) as guest:
+    with (
+        lab.workspace() as directory,
+        # It outlives the guest, so that files are open when the VM is destroyed.
+        lab.start(["sh", "-c", SAMPLING], directory),
+        start_guest(lab, spec, one_boot=False) as guest,
+    ):
         stress = Stress(lab, guest, seed=pytestconfig.getoption("seed"))
         stress.add_snapshot_disk()
         upsets = [
@@ -154,10 +177,12 @@ def test_switches_under_a_busy_guest(lab, stack, tmp_path, pytestconfig):
             stress.assert_healthy()
         stress.stop_and_check()
         regions = stress.source.regions()
+        sampled = [len(lab.run(["cat", vcpu], directory).stdout) for vcpu in ("vcpu0", "vcpu1")]
 
     assert not [line for line in guest.console.text.splitlines() if "BUG" in line or "Oops" in line]
     assert 0 < len(regions.complete) <= MAX_REGIONS
     assert regions.dropped > 0
+    assert all(size > 0 and size % SAMPLE_BYTES == 0 for size in sampled), sampled
     for name in ("cr3_writes", "invpcid_address", "exit_nested_entry", "exit_cr3_write_ns"):
         assert stress.last.vcpus[1].counter(name) > 0, name
     # Only the second vCPU nests.

@@ -1,10 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Test kvmeter's stats, traps, timing and CPUID attribute. */
+/* Test kvmeter's stats, traps, timing, samples and CPUID attribute. */
+#include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 
 #include <asm/kvmeter.h>
+#include <asm/kvmeter_sample.h>
 
 #include "kvm_util.h"
 #include "kvmeter_compat.h"
@@ -28,11 +30,21 @@
 #define HALT_NS		100000000
 #define HOG_NS		300000000
 
+#define KVM_DEBUGFS	"/sys/kernel/debug/kvm"
+#define NR_BUFFERED	1024
+#define TASK_NAME	"fifteen letters"
+
 static struct kvm_vm *vm;
 static struct kvm_vcpu *vcpu;
 static struct kvm_stats_header header;
 static struct kvm_stats_desc *descs;
 static int stats_fd;
+
+static struct kvmeter_sample samples[NR_BUFFERED];
+static uint8_t sampled_stack[2 * PAGE_SIZE] __aligned(PAGE_SIZE);
+static uint64_t sampled_rsp;
+static const char sampled_task[] = "12345" TASK_NAME;
+static const char * const sampled_percpu[] = { NULL, sampled_task };
 
 static void write_cr3(uint64_t val)
 {
@@ -97,6 +109,27 @@ static void guest_halt(void)
 {
 	GUEST_SYNC(0);
 	asm volatile("cli; hlt");
+}
+
+static void cpuid_on_stack(uint64_t rsp)
+{
+	asm volatile("xchg %0, %%rsp; cpuid; xchg %0, %%rsp"
+		     : "+D"(rsp) : : "rax", "rbx", "rcx", "rdx");
+}
+
+/* Two reasons take turns, so that sampling in step with them would show. */
+static void guest_sampled(void)
+{
+	int i;
+
+	wrmsr(MSR_KERNEL_GS_BASE, (uint64_t)sampled_percpu);
+	for (;;) {
+		for (i = 0; i < NR_CPUID; i++) {
+			cpuid_on_stack(READ_ONCE(sampled_rsp));
+			rdmsr(MSR_IA32_APICBASE);
+		}
+		GUEST_SYNC(0);
+	}
 }
 
 /* L1 doesn't preserve L2's registers, so they are of no use after a CPUID. */
@@ -499,6 +532,132 @@ static void test_l2_exits(void)
 	destroy();
 }
 
+static int open_samples(void)
+{
+	char path[PATH_MAX];
+
+	sprintf(path, KVM_DEBUGFS "/%d-%d/vcpu0/kvmeter_samples", getpid(), vm->fd);
+	return open(path, O_RDWR);
+}
+
+static int start_sampling(int period)
+{
+	int fd = open_samples();
+
+	TEST_ASSERT(fd >= 0, "Can't open the samples");
+	TEST_ASSERT(dprintf(fd, "period=%d task=8 name=5", period) > 0, "Can't set the period");
+	return fd;
+}
+
+/* Empty the buffer, and keep the samples of one reason at the start of @samples. */
+static int read_samples(int fd, const char *reason)
+{
+	ssize_t size = read(fd, samples, sizeof(samples));
+	int i, kept = 0;
+
+	TEST_ASSERT(size >= 0, "Can't read the samples");
+	for (i = 0; i < size / sizeof(*samples); i++) {
+		if (!strcmp(samples[i].reason, reason))
+			samples[kept++] = samples[i];
+	}
+	return kept;
+}
+
+static void assert_stack_sampled(int fd, uint64_t rsp, size_t size)
+{
+	struct kvm_sregs sregs;
+
+	sampled_rsp = rsp;
+	sync_global_to_guest(vm, sampled_rsp);
+	run();
+	vcpu_sregs_get(vcpu, &sregs);
+
+	TEST_ASSERT_EQ(read_samples(fd, "cpuid"), NR_CPUID);
+	TEST_ASSERT(!memcmp((void *)samples->rip, "\x0f\xa2", CPUID_LENGTH), "RIP is not at CPUID");
+	TEST_ASSERT_EQ(samples->rsp, rsp);
+	TEST_ASSERT_EQ(samples->cr3, sregs.cr3);
+	TEST_ASSERT_EQ(samples->cpl, 0);
+	TEST_ASSERT_EQ(samples->flags, 0);
+	TEST_ASSERT_EQ(samples->stack_size, size);
+	TEST_ASSERT(!memcmp(samples->stack, (void *)rsp, size), "The stack differs");
+	TEST_ASSERT_EQ(strcmp(samples->task_name, TASK_NAME), 0);
+}
+
+static void test_sample_contents(void)
+{
+	const uint64_t device = 0xc0000000;
+	int fd, i;
+
+	create(guest_sampled);
+	for (i = 0; i < sizeof(sampled_stack); i++) {
+		sampled_stack[i] = i % 251;
+		sync_global_to_guest(vm, sampled_stack[i]);
+	}
+	virt_map(vm, device, device, 1);
+	fd = start_sampling(1);
+
+	assert_stack_sampled(fd, (uint64_t)&sampled_stack[PAGE_SIZE - 13], sizeof(samples->stack));
+	assert_stack_sampled(fd, device, 0);
+	assert_stack_sampled(fd, -1, 0);
+	close(fd);
+	destroy();
+}
+
+static void test_sample_intervals(void)
+{
+	const int period = 4, rounds = 400;
+	int fd, i, seen = 0;
+
+	create(guest_sampled);
+	fd = start_sampling(period);
+	for (i = 0; i < rounds; i++) {
+		run();
+		seen += read_samples(fd, "cpuid");
+	}
+	/* A tenth is five standard deviations. */
+	TEST_ASSERT(abs(seen * period - rounds * NR_CPUID) < rounds * NR_CPUID / 10,
+		    "Sampled %d of %d CPUIDs", seen, rounds * NR_CPUID);
+	close(fd);
+	destroy();
+}
+
+static void test_samples_file(void)
+{
+	int fd;
+
+	create(guest_sampled);
+	fd = start_sampling(1);
+	TEST_ASSERT(open_samples() == -1 && errno == EBUSY, "Opened it twice");
+	TEST_ASSERT(dprintf(fd, "period=0 task=0 name=0") < 0, "Set a period of 0");
+	TEST_ASSERT(read(fd, samples, 1) == -1 && errno == EINVAL, "Read part of a sample");
+
+	while (get_stat("exits") <= NR_BUFFERED)
+		run();
+	read_samples(fd, "cpuid");
+	run();
+	TEST_ASSERT_EQ(read_samples(fd, "io"), 1);
+	TEST_ASSERT(samples->lost, "A full buffer lost nothing");
+
+	/* The file may outlive its VM. */
+	destroy();
+	TEST_ASSERT(read(fd, samples, sizeof(samples)) == -1, "Read from a dead VM");
+	close(fd);
+}
+
+static void test_l2_samples(void)
+{
+	int fd;
+
+	create_nested();
+	fd = start_sampling(1);
+	run();
+	TEST_ASSERT_EQ(read_samples(fd, "io"), 1);
+	TEST_ASSERT_EQ(samples->flags, KVMETER_SAMPLE_L2);
+	TEST_ASSERT_EQ(samples->stack_size, 0);
+	close(fd);
+	destroy();
+}
+
 #define RUN_IF(condition, test)						\
 do {									\
 	if (condition) {						\
@@ -511,6 +670,7 @@ do {									\
 
 int main(void)
 {
+	bool debugfs = !geteuid() && !access(KVM_DEBUGFS, X_OK);
 	bool tdp, nested;
 
 	TEST_REQUIRE(kvm_has_cap(KVMETER_TRAPS));
@@ -520,7 +680,7 @@ int main(void)
 	nested = kvm_cpu_has(X86_FEATURE_VMX) || kvm_cpu_has(X86_FEATURE_SVM);
 
 	ksft_print_header();
-	ksft_set_plan(11);
+	ksft_set_plan(15);
 	RUN_IF(true, test_descriptors_tile);
 	RUN_IF(true, test_bad_attributes);
 	RUN_IF(true, test_reasons_sum_to_exits);
@@ -532,5 +692,9 @@ int main(void)
 	RUN_IF(tdp, test_invalidations_flush);
 	RUN_IF(tdp && nested, test_l2_is_never_trapped);
 	RUN_IF(tdp && nested, test_l2_exits);
+	RUN_IF(debugfs, test_sample_contents);
+	RUN_IF(debugfs, test_sample_intervals);
+	RUN_IF(debugfs, test_samples_file);
+	RUN_IF(debugfs && nested, test_l2_samples);
 	ksft_finished();
 }
