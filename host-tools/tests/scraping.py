@@ -15,8 +15,13 @@ EVERYTHING = frozenset({"cr3", "invpcid", "invlpg", "timing"})
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+def ask(url, method="GET", **headers):
+    headers = {name.replace("_", "-"): text for name, text in headers.items()}
+    return _direct.open(urllib.request.Request(url, None, headers, method=method), None, PATIENCE)
+
+
 def get(url):
-    with _direct.open(url, timeout=PATIENCE) as reply:
+    with ask(url) as reply:
         return reply.read().decode()
 
 

@@ -19,6 +19,7 @@ MONITORING_LIBRARIES = {
     "click": "click",
     "defusedxml": "defusedxml",
     "msgspec": "msgspec",
+    "prometheus_client": "prometheus-client",
     "psutil": "psutil",
     "rich": "rich",
 }

@@ -9,7 +9,7 @@ from kvmeter.counters.following import Follower
 from kvmeter.counters.live import Reading, Selection, Vm
 from kvmeter.counters.readings import Readers, attempt
 from kvmeter.errors import KvmeterError
-from kvmeter.monitor.prometheus import VmDigest, VmSeries, metrics
+from kvmeter.monitor.prometheus import Metrics, VmDigest, VmSeries, exposition, metrics
 from kvmeter.output.terminal import one_line
 from kvmeter.progress import log
 
@@ -29,7 +29,8 @@ class Exporter:
         self._latest: dict[str, VmSeries] = {}
         self._said: set[str] = set()
         self._one_reading = threading.Lock()
-        self._text, self._read_at = b"", 0.0
+        self._metrics: Metrics = {}
+        self._read_at = 0.0
 
     def _read(self, vm: Vm) -> None:
         digest = self._digests.setdefault(vm.name, VmDigest(self._per_vcpu))
@@ -70,22 +71,22 @@ class Exporter:
                 log.info("%s", one_line(message))
         self._said = set(news)
 
-    def scrape(self) -> bytes:
+    def scrape(self) -> Metrics:
         """Scrapes that overlap share one reading."""
         asked_at, selection = time.monotonic(), self._selection
         with self._one_reading:
             if self._read_at < asked_at:
                 # The old text goes first, or memory would have to hold both.
-                self._text = b""
+                self._metrics = {}
                 self._say_news(vms := self._poll(selection.vms()))
                 libvirt_up = not selection.failure if selection.all_domains else None
-                self._text, self._read_at = metrics(vms, libvirt_up), time.monotonic()
-            return self._text
+                self._metrics, self._read_at = metrics(vms, libvirt_up), time.monotonic()
+            return self._metrics
 
     def print_once(self) -> None:
         """It is an error, after the metrics, if no VM could be read."""
         self._said.add("none")
-        sys.stdout.buffer.write(self.scrape())
+        sys.stdout.buffer.writelines(exposition(self.scrape()))
         if not self._latest:
             raise self._selection.nothing_found()
         if all(series.error for series in self._latest.copy().values()):

@@ -6,7 +6,7 @@ a whole scrape may take.
 """
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, repeat
 from typing import Any
@@ -15,6 +15,11 @@ from kvmeter.counters import names
 from kvmeter.counters.readings import Reading
 from kvmeter.counters.snapshot import Snapshot, VcpuCounters
 from kvmeter.output.terminal import printable
+
+PLAIN_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
+# The lines of each family that has any. They are the same in both formats.
+Metrics = Mapping[str, bytes]
 
 _STOCK_EVENTS = (
     *names.STOCK_EXITS,
@@ -101,6 +106,7 @@ _OTHERS = {
     "trapping_vcpus": ("gauge", "The vCPUs that are slowed by traps."),
     "vcpu_exits": ("counter", "VM exits of each vCPU."),
 }
+_KINDS = _OTHERS | {family.name: ("counter", family.meaning) for family in _COUNTERS}
 # One vCPU's row has these, in this order.
 _STATISTICS = tuple(name for family in _COUNTERS for name in family.statistics.values())
 _KNOWN = frozenset((*_STATISTICS, *names.ALL))
@@ -215,17 +221,24 @@ class VmDigest:
         yield from _counters(vm, clock, snapshot.vcpus, self._rows.values())
 
 
-def metrics(vms: Sequence[VmSeries], libvirt_up: bool | None) -> bytes:
-    """In version 0.0.4 of Prometheus's text format."""
-    kinds = _OTHERS | {family.name: ("counter", family.meaning) for family in _COUNTERS}
-    lines: dict[str, list[bytes]] = {name: [] for name in kinds}
+def metrics(vms: Sequence[VmSeries], libvirt_up: bool | None) -> Metrics:
+    lines: dict[str, list[bytes]] = {family: [] for family in _KINDS}
     if libvirt_up is not None:
         lines["libvirt_up"].append(f"kvmeter_libvirt_up {float(libvirt_up)}\n".encode())
     for family, text in chain.from_iterable(vm.lines for vm in vms):
         lines[family].append(text)
+    return {family: b"".join(texts) for family, texts in lines.items() if texts}
+
+
+def exposition(
+    families: Metrics, content_type: str = PLAIN_TEXT, only: Collection[str] | None = None
+) -> list[bytes]:
+    """The parts of a reply. `only` has the names of the series that are wanted."""
     parts = []
-    for family, (kind, meaning) in kinds.items():
-        if lines[family]:
-            name = f"kvmeter_{family}_total" if kind == "counter" else f"kvmeter_{family}"
-            parts += [f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n".encode(), *lines[family]]
-    return b"".join(parts)
+    for family, lines in families.items():
+        kind, meaning = _KINDS[family]
+        series = f"kvmeter_{family}_total" if kind == "counter" else f"kvmeter_{family}"
+        name = f"kvmeter_{family}" if content_type == OPENMETRICS else series
+        if only is None or series in only:
+            parts += [f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n".encode(), lines]
+    return [*parts, b"# EOF\n"] if content_type == OPENMETRICS else parts

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The exporter, on simulated VMs."""
 
+import gzip
 import socket
 import threading
 from contextlib import ExitStack
@@ -8,7 +9,9 @@ from urllib.parse import urlsplit
 
 import pytest
 from kvmeter.monitor.http_server import MOST_CLIENTS
-from scraping import EVERYTHING, exporter, get, once, series, value
+from prometheus_client import parser
+from prometheus_client.openmetrics import parser as strict_parser
+from scraping import EVERYTHING, ask, exporter, get, once, series, value
 from simulated_qemu import EXITS_PER_SECOND, SimulatedVm, serving
 from support import PATIENCE, assert_refused, kvmeter, wait_until
 
@@ -84,6 +87,24 @@ def test_dead_vms_are_down_and_are_not_waited_for_again(short_path):
 def test_a_name_cannot_forge_a_series(short_path):
     name = 'a"} 1\nb\\'
     assert value(once(short_path, **{name: SimulatedVm()}), "up", vm=name) == 1
+
+
+def test_a_client_chooses_the_format_and_the_series(short_path):
+    # Prometheus 2 sends this.
+    accept = "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5,*/*;q=0.1"
+    vm = SimulatedVm(observed=EVERYTHING, contended=True, frozen=True)
+    with serving(vm, short_path / "vm"), exporter(short_path, "--qmp", "vm") as url:
+        plain = list(parser.text_string_to_metric_families(get(url)))
+        with ask(url, Accept=accept, Accept_Encoding="gzip") as reply:
+            assert reply.headers.get_content_type() == "application/openmetrics-text"
+            text = gzip.decompress(reply.read()).decode()
+        assert list(strict_parser.text_string_to_metric_families(text)) == plain != []
+
+        text = get(f"{url}?name[]=kvmeter_up&name%5B%5D=kvmeter_exits_total&name[]=absent")
+        chosen = [family for family in plain if family.name in ("kvmeter_up", "kvmeter_exits")]
+        assert list(parser.text_string_to_metric_families(text)) == chosen != []
+        with ask(url, "OPTIONS") as reply:
+            assert (reply.headers["Allow"], reply.read()) == ("OPTIONS,GET", b"")
 
 
 def test_once_fails_if_no_vm_was_read_and_still_says_which(short_path):
