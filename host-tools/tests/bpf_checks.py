@@ -17,6 +17,7 @@ from kvmeter.counters.sources.qmp import QmpSource
 from kvmeter.hosts.alongside import alongside
 from kvmeter.hosts.base import Deadline
 from kvmeter.vm.guest import start_guest
+from scraping import series
 from support import ALL_TRAPS, PATIENCE, guest_spec, load_kvm, shadow_paging, wait_for, wait_until
 
 ROOT = PurePosixPath("/")
@@ -208,16 +209,19 @@ def tiny_vm(lab, vcpus):
         yield run
 
 
-def scrape(lab, family="reason_exits"):
-    """The values for CPUID in a family, one for each VM."""
+def metrics(lab):
     argv = ["wget", "-qO-", "http://127.0.0.1:19177/metrics"]
     lab.output("ip", "link", "set", "lo", "up")
     deadline = Deadline(PATIENCE)
-    while lab.run(argv).status:
+    while (result := lab.run(argv)).status:
         assert not deadline.passed, "the exporter does not answer"
         time.sleep(0.5)
-    series = re.findall(rf'^kvmeter_{family}_total{{.*"cpuid".*}} (.*)', lab.output(*argv), re.M)
-    return sorted(map(float, series))
+    return result.text
+
+
+def scrape(lab, family="reason_exits"):
+    """The values for CPUID in a family, one for each VM."""
+    return sorted(each.value for each in series(metrics(lab), f"{family}_total", reason="cpuid"))
 
 
 def attached_programs(lab):
