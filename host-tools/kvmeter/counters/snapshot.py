@@ -81,6 +81,8 @@ class VcpuCounters:
     exact: bool = True
     # None if they were not observed. Only a trace has them, and it always covers an interval.
     accesses: tuple[Access, ...] | None = None
+    # When the counters of CONTENTION were read, on our own monotonic clock.
+    contention_at_ns: int | None = None
 
     def coverage(self, group: str) -> Coverage:
         if f"observed_{group}" not in self.stats:
@@ -105,8 +107,11 @@ class VcpuCounters:
         value = self.counter(name)
         if value is None or is_level(name, self.stats[name]):
             return None
-        # KVM charges a halt when it ends, though it may have begun long before the interval.
-        return 1e9 * (min(value, interval_ns) if name.endswith("_ns") else value) / interval_ns
+        # A halt or a wait is charged when it ends, though it may have begun before the interval.
+        most = interval_ns
+        if name == "run_delay_ns":
+            most = max(interval_ns - (self.counter("cpu_ns") or 0), 0)
+        return 1e9 * (min(value, most) if name.endswith("_ns") else value) / interval_ns
 
     def histogram(self, name: str) -> list[int] | None:
         value = self._observed(name)
@@ -137,12 +142,18 @@ class VcpuCounters:
         before, now = earlier.counter(name), self.counter(name)
         return before is not None and now is not None and now >= before
 
-    def since(self, earlier: "VcpuCounters") -> "VcpuCounters":
+    def since(self, earlier: "VcpuCounters", interval_ns: int | None = None) -> "VcpuCounters":
         stats = {
             name: _difference(name, value, earlier.stats.get(name, value), self.index)
             for name, value in self.stats.items()
             if name not in CONTENTION or self._has_grown(name, earlier)
         }
+        # The scheduler's counters were read at other moments, so they are scaled to the interval.
+        start, end = earlier.contention_at_ns, self.contention_at_ns
+        if interval_ns and start and end and end > start:
+            for name in CONTENTION:
+                if isinstance(ns := stats.get(name), int):
+                    stats[name] = ns * interval_ns // (end - start)
         # The flag and its count of changes are not read at one instant.
         for group in names.GROUPS:
             flag = f"observed_{group}"
@@ -243,8 +254,11 @@ class Snapshot:
             raise CountersResetError(
                 "the VM was restarted or got another CPUID mask between two readings"
             )
-        before = {vcpu.index: vcpu for vcpu in earlier.vcpus}
-        vcpus = tuple(v.since(before[v.index]) for v in self.vcpus if v.index in before)
+        before, ns = {vcpu.index: vcpu for vcpu in earlier.vcpus}, self._ns_since(earlier)
+        vcpus = tuple(v.since(before[v.index], ns) for v in self.vcpus if v.index in before)
+        return replace(self, vcpus=vcpus, interval_ns=ns or self.interval_ns)
+
+    def _ns_since(self, earlier: "Snapshot") -> int | None:
         for end, start in (
             (self.timestamp_ns, earlier.timestamp_ns),
             (self.read_at_ns, earlier.read_at_ns),
@@ -252,8 +266,8 @@ class Snapshot:
             if end is not None and start is not None and end != start:
                 if end < start:
                     raise CountersResetError("the clock went back between two readings")
-                return replace(self, vcpus=vcpus, interval_ns=end - start)
-        return replace(self, vcpus=vcpus)
+                return end - start
+        return None
 
 
 @dataclass(frozen=True)

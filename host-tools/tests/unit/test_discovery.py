@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Finding VMs, and their CPU contention. Small programs stand in for them, with a file for a vCPU.
 
-tests/lab/test_stock_host.py has the real thing.
+tests/lab/test_whole_host.py has the real thing.
 """
 
 import json
@@ -133,12 +133,31 @@ def test_every_quota_above_a_vcpu_counts_once(tmp_path, monkeypatch, version, li
     for group, microseconds in {"vm": 60, "vm/vcpu1": 5, "vm/vcpu2": 0, "other": 999}.items():
         (tmp_path / group).mkdir()
         (tmp_path / group / "cpu.stat").write_text(f"nr_throttled 1\n{key.format(microseconds)}\n")
-    monkeypatch.setattr(proc, "_PROC", tmp_path)
-    monkeypatch.setattr(proc, "_cgroup_mount", lambda: (version, tmp_path))
+    monkeypatch.setattr(proc, "_PROC", str(tmp_path))
+    monkeypatch.setattr(proc, "_cgroup_mount", lambda: (version, str(tmp_path)))
     bare = Snapshot(UNKNOWN_HOST, (VcpuCounters(0, {}), VcpuCounters(1, {})), "1", 0)
-    read = proc.with_contention(bare, processes.LocalProcess(7, ("qemu",), {1: 0, 2: 1}))
+    qemu = processes.LocalProcess(7, ("qemu",), {1: 0, 2: 1})
+    read = proc.with_contention(bare, proc.contention_of(qemu))
     assert read.vcpus[0].stats == {"cpu_ns": 500, "run_delay_ns": 10, "throttled_ns": 35_000}
     assert (read.total("throttled_ns"), read.total("run_delay_ns")) == (65_000, 30)
 
     moved = VcpuCounters(0, {"cpu_ns": 600, "throttled_ns": 0}).since(read.vcpus[0])
     assert (moved.counter("cpu_ns"), moved.counter("throttled_ns")) == (100, None)
+
+
+def busy_vcpu(at_ms, cpu_ms, wait_ms, scheduler_read_at_ms):
+    stats = {"cpu_ns": cpu_ms * 10**6, "run_delay_ns": wait_ms * 10**6}
+    vcpu = VcpuCounters(0, stats, contention_at_ns=scheduler_read_at_ms * 10**6)
+    return Snapshot(UNKNOWN_HOST, (vcpu,), "1", at_ms * 10**6)
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        pytest.param(busy_vcpu(2000, 720, 480, 2200), id="the scheduler is read late"),
+        pytest.param(busy_vcpu(2000, 600, 5000, 2000), id="a long wait ends"),
+    ],
+)
+def test_running_and_waiting_take_no_more_than_all_the_time(later):
+    delta = later.since(busy_vcpu(1000, 0, 0, 1000))
+    assert (delta.rate("cpu_ns"), delta.rate("run_delay_ns")) == (0.6e9, 0.4e9)

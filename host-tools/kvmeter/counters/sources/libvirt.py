@@ -18,7 +18,7 @@ from kvmeter.counters.running_vm import (
     polling_warnings,
 )
 from kvmeter.counters.snapshot import Regions, Snapshot, Value, VcpuCounters
-from kvmeter.counters.sources.proc import with_contention
+from kvmeter.counters.sources.proc import contention_of, with_contention
 from kvmeter.counters.sources.processes import LocalProcess, qemu_with_uuid
 from kvmeter.counters.sources.qmp import read_regions
 from kvmeter.counters.sources.virsh import Virsh, VirshMonitor
@@ -99,6 +99,7 @@ class LibvirtVm(Vm):
         run = self._run or self._describe()
         idle_attempts = 0
         while True:
+            contention = contention_of(run.process)
             # Without --nowait, each reading of a hung QEMU would tie up a worker of libvirtd.
             try:
                 text = self._ask("domid", "domcontrol", "domstats --vcpu --nowait", "domid")
@@ -118,7 +119,7 @@ class LibvirtVm(Vm):
                 epoch, timestamp = f"{run.uuid}-{run.domain_id}", now if run.process else None
                 sources = ("libvirt",)
                 read = Snapshot(run.host, vcpus, epoch, timestamp, None, sources, run.warnings, now)
-                return with_contention(read, run.process)
+                return with_contention(read, contention)
             elif state == "ok" and (idle_attempts := idle_attempts + 1) == _IDLE_ATTEMPTS:
                 raise NoStatisticsError(
                     f"libvirt has no KVM statistics for domain {self.name}: "

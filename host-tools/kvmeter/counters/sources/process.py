@@ -15,7 +15,7 @@ from kvmeter.counters.running_vm import (
 )
 from kvmeter.counters.snapshot import Snapshot, VcpuCounters
 from kvmeter.counters.sources.debugfs import DebugfsMonitor
-from kvmeter.counters.sources.proc import with_contention
+from kvmeter.counters.sources.proc import contention_of, with_contention
 from kvmeter.counters.sources.processes import LocalProcess, local_process
 from kvmeter.counters.sources.stats_fd import borrowed_snapshot
 from kvmeter.errors import KvmeterError
@@ -49,13 +49,14 @@ class ProcessVm(Vm):
             if process.is_qemu:
                 raise NotAcceleratedError(self.name)
             raise KvmeterError(f"{self.name} is {process.argv[0]}, which runs no KVM guest")
+        contention = contention_of(process)
         with suppress(NoStatisticsError):
             counted = DebugfsMonitor(process, self.name, self.seconds).snapshot()
-            return with_contention(counted, process)
+            return with_contention(counted, contention)
         warnings = []
         if ids:
             with suppress(NoStatisticsError):
-                return with_contention(borrowed_snapshot(process, ids), process)
+                return with_contention(borrowed_snapshot(process, ids), contention)
         if self._manager:
             try:
                 return self._manager.snapshot()
@@ -66,8 +67,8 @@ class ProcessVm(Vm):
         indexes = sorted(process.vcpu_threads().values()) or range(len(ids or ()))
         vcpus, now = tuple(VcpuCounters(index, {}) for index in indexes), time.monotonic_ns()
         bare = Snapshot(this_machine(), vcpus, f"pid-{self.pid}", now, None, (), read_at_ns=now)
-        if (snapshot := with_contention(bare, process)).sources:
-            return replace(snapshot, warnings=tuple(warnings))
+        if contention:
+            return replace(with_contention(bare, contention), warnings=tuple(warnings))
         if ids is None:
             raise NoStatisticsError(f"we may not look into {self.name}: run kvmeter as root")
         raise NoStatisticsError(f"{self.name} has no counters to read without --qmp or --domain")

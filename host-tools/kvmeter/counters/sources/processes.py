@@ -21,6 +21,15 @@ _VCPU_FILE = re.compile(r"anon_inode:kvm-vcpu:(\d+)")
 KVM_DEBUGFS = Path("/sys/kernel/debug/kvm")
 
 
+def kernel_file(path: str) -> bytes:
+    """open() makes twice the system calls, and a scrape reads some thousands of these files."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(descriptor, 1 << 16), b""))
+    finally:
+        os.close(descriptor)
+
+
 @dataclass(frozen=True)
 class LocalProcess:
     # Or the id of any of its threads.
@@ -34,8 +43,8 @@ class LocalProcess:
         return bool(_QEMU_PROGRAM.search(self.argv[0]))
 
     def threads(self) -> list[int]:
-        with suppress(psutil.Error):
-            return [thread.id for thread in psutil.Process(self.pid).threads()]
+        with suppress(OSError):
+            return sorted(map(int, os.listdir(f"/proc/{self.pid}/task")))  # noqa: PTH208
         return []
 
     def vcpu_threads(self) -> Mapping[int, int]:
@@ -44,8 +53,9 @@ class LocalProcess:
             return self.known_threads
         threads, found = self.threads(), {}
         for thread in threads:
-            with suppress(psutil.Error):
-                if match := _VCPU_THREAD.fullmatch(psutil.Process(thread).name()):
+            with suppress(OSError):
+                name = os.fsdecode(kernel_file(f"/proc/{self.pid}/task/{thread}/comm"))
+                if match := _VCPU_THREAD.fullmatch(name.rstrip()):
                     found[thread] = int(match[1])
         return found or _vcpu_threads_in_debugfs(threads)
 
@@ -107,9 +117,9 @@ def _vcpu_threads_in_debugfs(threads: list[int]) -> dict[int, int]:
 
 
 def local_process(pid: int, threads: Mapping[int, int] | None = None) -> LocalProcess | None:
-    with suppress(psutil.Error, ValueError, OverflowError):
-        if argv := psutil.Process(pid).cmdline():
-            return LocalProcess(pid, tuple(argv), threads)
+    with suppress(OSError):
+        if line := os.fsdecode(kernel_file(f"/proc/{pid}/cmdline")):
+            return LocalProcess(pid, tuple(line.removesuffix("\0").split("\0")), threads)
     return None
 
 

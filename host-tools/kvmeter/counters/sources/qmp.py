@@ -25,7 +25,7 @@ from kvmeter.counters.snapshot import (
     impossible_stat,
 )
 from kvmeter.counters.sources.binary_stats import Column, named_values
-from kvmeter.counters.sources.proc import with_contention
+from kvmeter.counters.sources.proc import contention_of, with_contention
 from kvmeter.counters.sources.processes import LocalProcess, qemu_process
 from kvmeter.counters.turns import turns
 from kvmeter.errors import KvmeterError
@@ -183,7 +183,8 @@ class QmpVm(Vm):
 
     def snapshot(self) -> Snapshot:
         with self._open() as (_, source):
-            return with_contention(source.snapshot(), source.process)
+            contention = contention_of(source.process)
+            return with_contention(source.snapshot(), contention)
 
     def regions(self) -> Regions:
         with self._open() as (_, source):
