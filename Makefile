@@ -26,11 +26,11 @@ test-all: test-setup build lint
 stress: test-setup build
 	$(BIN)/pytest -n 2 --dist loadgroup host-tools/tests/lab/test_stress.py --debug-kernel --flips 2000
 
+# A script that misses a target does not keep the others from running.
 bench: test-setup build
-	@$(BIN)/python host-tools/scripts/observer_costs.py $(VERSION)
-	@$(BIN)/python host-tools/scripts/monitoring_costs.py
-	@$(BIN)/python host-tools/scripts/bpf_costs.py
-	@$(BIN)/python host-tools/scripts/doctor_costs.py
+	@status=0; for script in 'observer_costs.py $(VERSION)' monitoring_costs.py bpf_costs.py doctor_costs.py; do \
+		$(BIN)/python host-tools/scripts/$$script || status=1; \
+	done; exit $$status
 
 small: setup
 	@$(BIN)/python host-tools/scripts/small_install.py dist
