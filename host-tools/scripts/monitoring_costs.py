@@ -4,7 +4,9 @@
 The VMs are simulated, by this process. Exits with status 1 if a target is missed.
 """
 
+import gzip
 import http.client
+import operator
 import os
 import re
 import resource
@@ -19,6 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import click
+import psutil
 from kvmeter.cleanup import owned_process, scratch_directory
 from kvmeter.counters import names
 from kvmeter.errors import KvmeterError
@@ -38,6 +41,7 @@ case "$*" in
 *) echo 1 ok; cat {statistics}; echo 1 ;;
 esac
 """
+_AS_PROMETHEUS = {"Accept": "application/openmetrics-text", "Accept-Encoding": "gzip"}
 # Memory goes up and down from one scrape to the next, so compare the medians of this many.
 WINDOW = 50
 # What was measured, the figure, and the most that it may be.
@@ -45,12 +49,12 @@ Target = tuple[str, float, float]
 
 
 @contextmanager
-def simulated_vms(number: int, vcpus: int = VCPUS) -> Iterator[str]:
+def simulated_vms(number: int, vcpus: int = VCPUS, packs: bool = True) -> Iterator[str]:
     """With every counter observed, which is the most work. Yields a pattern for their sockets."""
     with ExitStack() as stack:
         directory = stack.enter_context(scratch_directory())
         for index in range(number):
-            vm = SimulatedVm(vcpus, observed=frozenset(names.GROUPS), frozen=True)
+            vm = SimulatedVm(vcpus, observed=frozenset(names.GROUPS), frozen=True, packs=packs)
             stack.enter_context(serving(vm, directory / f"vm{index}"))
         yield f"{directory}/vm*"
 
@@ -95,13 +99,25 @@ class Exporter:
         """Returns the seconds that it took."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
         start = time.perf_counter()
-        connection.request("GET", "/metrics")
-        text = connection.getresponse().read()
+        connection.request("GET", "/metrics", headers=_AS_PROMETHEUS)
+        packed = connection.getresponse().read()
         seconds = time.perf_counter() - start
         connection.close()
-        if (up := len(re.findall(rb"\nkvmeter_up{.*} 1", text))) != self.vms:
+        if (up := len(re.findall(rb"\nkvmeter_up{.*} 1", gzip.decompress(packed)))) != self.vms:
             raise KvmeterError(f"the exporter read {up} of {self.vms} VMs")
         return seconds
+
+    def typical_scrape(self, runs: int) -> list[float]:
+        """The medians of its seconds, of the exporter's CPU time, and of this process's."""
+
+        def cpu_seconds() -> tuple[float, float]:
+            return sum(psutil.Process(self.pid).cpu_times()[:2]), time.process_time()
+
+        figures = []
+        for _ in range(runs):
+            before = cpu_seconds()
+            figures.append((self.scrape(), *map(operator.sub, cpu_seconds(), before)))
+        return list(map(statistics.median, zip(*figures, strict=True)))
 
     def megabytes(self, field: str) -> float:
         status = Path(f"/proc/{self.pid}/status").read_text()
@@ -122,8 +138,8 @@ def started(vms: int, *options: str, env: dict[str, str] | None = None) -> Itera
 
 
 @contextmanager
-def exporter(vms: int, vcpus: int = VCPUS) -> Iterator[Exporter]:
-    with simulated_vms(vms, vcpus) as pattern, started(vms, "--qmp", pattern) as running:
+def exporter(vms: int, vcpus: int = VCPUS, packs: bool = True) -> Iterator[Exporter]:
+    with simulated_vms(vms, vcpus, packs) as pattern, started(vms, "--qmp", pattern) as running:
         yield running
 
 
@@ -132,15 +148,26 @@ def fleet_targets() -> list[Target]:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 4 * FLEET), most))
     with exporter(FLEET, FLEET_VCPUS) as fleet:
-        seconds = statistics.median(fleet.scrape() for _ in range(RUNS))
-        peak = fleet.megabytes("VmHWM")
+        packed, peak = fleet.typical_scrape(RUNS), fleet.megabytes("VmHWM")
+    with exporter(FLEET, FLEET_VCPUS, packs=False) as fleet:
+        unpacked = fleet.typical_scrape(5)
     with simulated_libvirt(VMS) as env, started(VMS, "--all", env=env) as libvirt:
-        through_virsh = statistics.median(libvirt.scrape() for _ in range(5))
+        through_virsh = libvirt.typical_scrape(5)
+    scrapes = {
+        f"{FLEET:,} VMs, through x-query-kvmeter-stats": packed,
+        f"{FLEET:,} VMs, through query-stats": unpacked,
+        f"{VMS} domains, through virsh": through_virsh,
+    }
+    print_text()
+    print_table(
+        ["a scrape of", "seconds", "the exporter's CPU", "the simulator's CPU"],
+        ([what, *(f"{each:.2f}" for each in seconds)] for what, seconds in scrapes.items()),
+    )
     return [
-        (f"seconds to scrape {FLEET:,} VMs of {FLEET_VCPUS} vCPUs", seconds, 2),
+        (f"seconds to scrape {FLEET:,} VMs of {FLEET_VCPUS} vCPUs", packed[0], 2),
         (f"the exporter's peak memory with {FLEET:,} VMs, MB", peak, 150),
         # Prometheus gives up on a scrape after 10 s, unless it is told otherwise.
-        (f"seconds to scrape {VMS} domains through virsh", through_virsh, 10),
+        (f"seconds to scrape {VMS} domains through virsh", through_virsh[0], 10),
     ]
 
 

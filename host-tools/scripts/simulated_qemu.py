@@ -27,10 +27,12 @@ _BUCKETS = 32
 
 @dataclass
 class SimulatedVm:
-    """Change its fields at will. A second passes on its clock at each query-stats."""
+    """Change its fields at will. A second passes on its clock whenever its statistics are read."""
 
     vcpus: int = 2
     patched: bool = True
+    # It has x-query-kvmeter-stats, as our QEMU does, and an earlier one or a stock one does not.
+    packs: bool = False
     version: tuple[int, int] = (10, 0)
     on_kvm: bool = True
     in_lab: bool = False
@@ -77,6 +79,22 @@ class SimulatedVm:
                 stats[f"observed_{group}_changes"] = 0
         return stats | self.more_statistics
 
+    def _packed(self) -> dict[str, Any]:
+        def values(stat: Any) -> list[int]:
+            return stat if isinstance(stat, list) else [int(stat)]
+
+        columns, first = [], 0
+        for name, stat in self.statistics(0).items():
+            size, boolean = len(values(stat)), isinstance(stat, bool)
+            columns.append({"name": name, "first": first, "size": size, "boolean": boolean})
+            first += size
+        vcpus = [
+            {"index": n, "values": [v for s in self.statistics(n).values() for v in values(s)]}
+            for n in range(self.vcpus)
+        ]
+        clock = self.seconds * 10**9
+        return {"columns": columns, "vcpus": vcpus, "epoch": self.boots, "clock-ns": clock}
+
     def _answer(self, command: str) -> object:
         paths = dict(enumerate(f"/machine/unattached/device[{n}]" for n in range(self.vcpus)))
         match command:
@@ -103,6 +121,9 @@ class SimulatedVm:
                     "vcpus": [{"index": n, "qom-path": p} | switches for n, p in paths.items()],
                     "cpuid-mask": {"effective": [], "warnings": [], "features": []},
                 }
+            case "x-query-kvmeter-stats" if self.packs:
+                self.seconds += not self.frozen
+                return self._packed()
             case "query-stats" if self.version >= (7, 1):
                 self.seconds += not self.frozen
                 return [

@@ -8,7 +8,7 @@ a whole scrape may take.
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, count, repeat
+from itertools import chain, repeat
 from typing import Any
 
 from kvmeter.counters import names
@@ -112,15 +112,21 @@ _STATISTICS = tuple(name for family in _COUNTERS for name in family.statistics.v
 _KNOWN = frozenset((*_STATISTICS, *names.ALL))
 # A VM has restarted if one of these has fallen.
 _SIGNS_OF_LIFE = (_STATISTICS.index("exits"), _STATISTICS.index("cpu_ns"))
+_LABELS = "LABELS"
 _Row = tuple[int, ...]
 # A family, and some of its lines.
 _Lines = tuple[str, str]
 
 
+@functools.lru_cache(maxsize=16)
+def _newer_reasons(statistics: tuple[str, ...]) -> list[str]:
+    return [n for n in set(statistics) - _KNOWN if n.startswith("exit_") and "_hist" not in n]
+
+
 def _row(vcpu: VcpuCounters) -> _Row:
     stats: Mapping[str, Any] = vcpu.stats
     # A reason that is newer than this program gets no label of its own.
-    if newer := [n for n in stats.keys() - _KNOWN if n.startswith("exit_") and "_hist" not in n]:
+    if newer := _newer_reasons(tuple(stats)):
         stats = dict(stats)
         for name in newer:
             other = "exit_other_ns" if name.endswith("_ns") else "exit_other"
@@ -132,32 +138,44 @@ def _flagged(vcpus: Sequence[VcpuCounters], flag: str) -> int:
     return sum(bool(vcpu.stats.get(flag)) for vcpu in vcpus)
 
 
-@functools.lru_cache(maxsize=256)
-def _plan(clock: str, shown: tuple[bool, ...]) -> list[tuple[str, list[tuple[str, int, float]]]]:
-    """For each family: how each of its lines starts, its place in a row, and its divisor."""
-    places, plan = count(), []
+@dataclass(frozen=True)
+class _Plan:
+    """How to write a family's lines. Most VMs share it, and then have only numbers to put in."""
+
+    family: str
+    template: str
+    # The places in a row of the numbers, and what to divide them by.
+    places: list[int]
+    divisor: float
+
+
+@functools.lru_cache(maxsize=16)
+def _plans(clock: str, statistics: tuple[str, ...], stopped: tuple[str, ...]) -> list[_Plan]:
+    # A counter that has stopped counting would show a rate of 0.
+    shown = {name for name in statistics if names.GROUP_OF.get(name) not in stopped}
+    plans = []
     for family in _COUNTERS:
         is_time = family.name.endswith("_seconds")
         start = f"kvmeter_{family.name}_total{{" + (f'clock="{clock}",' if is_time else "")
-        lines = [
-            (f'{start}{family.label}="{label}",' if family.label else start, place)
-            for label, place in zip(family.statistics, places, strict=False)
-            if shown[place]
-        ]
-        plan.append((family.name, [(*line, 1e9 if is_time else 1.0) for line in lines]))
-    return plan
+        template, places = "", []
+        for label, name in family.statistics.items():
+            if name in shown:
+                template += start + (f'{family.label}="{label}",' if family.label else "")
+                template += f"{_LABELS}}} %r\n"
+                places.append(_STATISTICS.index(name))
+        if places:
+            plans.append(_Plan(family.name, template, places, 1e9 if is_time else 1.0))
+    return plans
 
 
 def _counters(
     labels: str, clock: str, vcpus: Sequence[VcpuCounters], rows: Iterable[_Row]
 ) -> Iterator[_Lines]:
     totals = list(map(sum, zip(*rows, strict=True)))
-    # A counter that has stopped counting would show a rate of 0.
-    stopped = {group for group in names.GROUPS if not _flagged(vcpus, f"observed_{group}")}
-    stats = vcpus[0].stats
-    shown = tuple(name in stats and names.GROUP_OF.get(name) not in stopped for name in _STATISTICS)
-    for family, lines in _plan(clock, shown):
-        yield family, "".join(f"{start}{labels}}} {totals[n] / by}\n" for start, n, by in lines)
+    stopped = tuple(group for group in names.GROUPS if not _flagged(vcpus, f"observed_{group}"))
+    for plan in _plans(clock, tuple(vcpus[0].stats), stopped):
+        numbers = tuple([totals[place] / plan.divisor for place in plan.places])
+        yield plan.family, (plan.template % numbers).replace(_LABELS, labels)
 
 
 def _gauge(family: str, labels: str, value: int) -> _Lines:

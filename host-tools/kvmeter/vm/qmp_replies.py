@@ -71,8 +71,9 @@ class RegionList(msgspec.Struct):
     dropped: _Natural
 
 
-class _Column(msgspec.Struct, gc=False):
+class Column(msgspec.Struct):
     name: str
+    # The index of its first value in a row, and how many values it has.
     first: _Index
     size: Annotated[int, msgspec.Meta(ge=1)]
     boolean: bool
@@ -84,17 +85,11 @@ class _Row(msgspec.Struct):
 
 
 class PackedStats(msgspec.Struct, rename="kebab"):
-    columns: list[_Column]
+    # A list of Column, which is most of the reply, and the same for all the VMs of a host.
+    columns: msgspec.Raw
     vcpus: list[_Row]
     epoch: _Natural
     clock_ns: _Clock
-
-    def __post_init__(self) -> None:
-        width = max((column.first + column.size for column in self.columns), default=0)
-        if sum(column.size for column in self.columns) > width:
-            raise ValueError("its columns overlap")
-        if any(len(vcpu.values) < width for vcpu in self.vcpus):
-            raise ValueError("a vCPU has too few values")
 
 
 _Cpu = TypedDict("_Cpu", {"cpu-index": _Index, "qom-path": str, "thread-id": _Index})

@@ -20,6 +20,7 @@ from simulated_qemu import SimulatedVm, serving
 from support import PATIENCE, places
 
 GREETING = b'{"QMP": {"version": {}, "capabilities": []}}\n'
+PACKED = "x-query-kvmeter-stats"
 ODD = [None, True, 0, -1, 2**64 - 1, 10**400, 1.5, "", "7", "a\n\x1b", [], [1], [[]], {}, ...]
 
 
@@ -48,7 +49,7 @@ def odd(short_path):
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
-    st.sampled_from(["query-stats", "query-cpus-fast", "query-chardev", "x-query-kvmeter"]),
+    st.sampled_from(["query-stats", "query-cpus-fast", "query-chardev", "x-query-kvmeter", PACKED]),
     st.integers(0, 40) | st.integers(0, 2000),
     st.sampled_from(ODD),
     st.booleans(),
@@ -57,6 +58,7 @@ def test_any_changed_reply_is_shown_or_refused(
     odd, short_path, capsys, command, place, value, patched
 ):
     odd.command, odd.place, odd.value, odd.patched = command, place, value, patched
+    odd.packs = command == PACKED
     vm = QmpVm(short_path / "vm", PATIENCE)
     with suppress(KvmeterError):
         before = vm.snapshot()
@@ -67,6 +69,15 @@ def test_any_changed_reply_is_shown_or_refused(
         switches.trap(vm, None, (), None, 1, None, "table")
         switches.cpuid(vm, None, False, "table")
     assert "\x1b" not in capsys.readouterr().out
+
+
+def test_packed_statistics_are_those_of_query_stats(short_path):
+    def read(vm):
+        with serving(vm, short_path / "vm"):
+            # As text, since True equals 1.
+            return repr(QmpVm(short_path / "vm", PATIENCE).snapshot().vcpus)
+
+    assert read(SimulatedVm(packs=True)) == read(SimulatedVm())
 
 
 @given(st.binary(max_size=40) | st.sampled_from(ODD[:-1]).map(lambda v: json.dumps(v).encode()))

@@ -1,12 +1,15 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Read counters over QMP, from a patched or a stock QEMU on a patched or a stock KVM."""
 
+import functools
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from kvmeter.counters.running_vm import (
     NoStatisticsError,
@@ -24,7 +27,7 @@ from kvmeter.counters.snapshot import (
     VcpuCounters,
     impossible_stat,
 )
-from kvmeter.counters.sources.binary_stats import Column, named_values
+from kvmeter.counters.sources.binary_stats import Columns, named_values
 from kvmeter.counters.sources.proc import contention_of, with_contention
 from kvmeter.counters.sources.processes import LocalProcess, qemu_process
 from kvmeter.counters.turns import turns
@@ -32,7 +35,7 @@ from kvmeter.errors import KvmeterError
 from kvmeter.hosts.info import UNKNOWN_HOST, HostInfo, marked_lab, this_machine
 from kvmeter.vm import control
 from kvmeter.vm.qmp import SILENCE_SECONDS, Monitor, NoSuchCommandError, Qmp, RefusedError, open_qmp
-from kvmeter.vm.qmp_replies import PackedStats, RegionList, Stat, VcpuStats, not_qemu
+from kvmeter.vm.qmp_replies import Column, PackedStats, RegionList, Stat, VcpuStats, not_qemu
 
 # A lab that has greeted us is alive, and may be this much slower than hardware.
 _LAB_SLOWDOWN = 12
@@ -51,14 +54,28 @@ def _values(monitor: Monitor, stats: Iterable[Stat], reverse: bool = False) -> d
     return values
 
 
+@functools.lru_cache(maxsize=4)
+def _checked_columns(text: bytes, width: int) -> Columns:
+    """For rows of at least `width` values."""
+    listed = msgspec.json.decode(text, type=list[Column])
+    columns = Columns(listed)
+    if not sum(column.size for column in listed) <= columns.width <= width:
+        raise ValueError("its columns overlap, or a vCPU has too few values")
+    if name := impossible_stat(named_values(columns, [0] * width)):
+        raise ValueError(f"{name} has the wrong size")
+    return columns
+
+
 def _unpacked(monitor: Monitor, reply: PackedStats) -> dict[int, dict[str, Value]]:
     """The statistics of each vCPU, by its index."""
-    columns = [Column(sys.intern(c.name), c.first, c.size, c.boolean) for c in reply.columns]
-    vcpus = {vcpu.index: named_values(columns, vcpu.values) for vcpu in reply.vcpus}
-    for values in vcpus.values():
-        if name := impossible_stat(values):
-            raise not_qemu(monitor.name, "x-query-kvmeter-stats", f"{name} is {values[name]}")
-    return vcpus
+    rows = {vcpu.index: vcpu.values for vcpu in reply.vcpus}
+    try:
+        columns = _checked_columns(bytes(reply.columns), min(map(len, rows.values()), default=0))
+        if any(max(row, default=0) >= 2**64 for row in rows.values()):
+            raise ValueError("a value has over 64 bits")
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise not_qemu(monitor.name, "x-query-kvmeter-stats", error) from None
+    return {index: named_values(columns, row) for index, row in rows.items()}
 
 
 class QmpSource:
