@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/utsname.h>
+#include <unistd.h>
 
 #define SWITCHES "/sys/module/kvmeter/parameters"
 #define CLOCKSOURCE "/sys/devices/system/clocksource/clocksource0"
@@ -88,12 +89,15 @@ static void say_cpuid(void)
 int main(int argc, char **argv)
 {
 	struct utsname system;
+	char cpus[24];
 
 	uname(&system);
 	printf("\n");
 	say("", "kernel", system.release);
 	say_file("", "command_line", "/proc/cmdline", NULL);
 	say_file("", "cpu", "/proc/cpuinfo", "model name");
+	snprintf(cpus, sizeof(cpus), "%ld", sysconf(_SC_NPROCESSORS_ONLN));
+	say("", "cpus", cpus);
 	say_file("", "microcode", "/proc/cpuinfo", "microcode");
 	say_file("", "flags", "/proc/cpuinfo", "flags");
 	say_cpuid();

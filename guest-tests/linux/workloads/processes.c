@@ -3,9 +3,11 @@
 #include <err.h>
 #include <fcntl.h>
 #include <ftw.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -54,6 +56,16 @@ WORKLOAD(execl, "execl", start_chain);
 
 static const char *script;
 static long jobs = 1;
+static bool on_every_cpu;
+
+static void leave_this_cpu(void)
+{
+	cpu_set_t set;
+
+	memset(&set, 0xff, sizeof(set));
+	if (sched_setaffinity(0, sizeof(set), &set))
+		err(1, "cannot use every CPU");
+}
 
 /* A console costs an exit for each byte, so a job prints to a file or nowhere. Errors are seen. */
 static pid_t start_job(int output)
@@ -62,6 +74,8 @@ static pid_t start_job(int output)
 
 	if (child)
 		return child;
+	if (on_every_cpu)
+		leave_this_cpu();
 	if (output < 0)
 		output = open("/dev/null", O_WRONLY | O_CLOEXEC);
 	if (dup2(output, STDOUT_FILENO) >= 0)
@@ -141,6 +155,8 @@ static void warm_up_beside_rival(long count)
 		err(1, "cannot stop the rival");
 	rival_microseconds = (usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) * 1000000 +
 			     usage.ru_utime.tv_usec + usage.ru_stime.tv_usec;
+	/* Only now, or the command would have escaped its rival. */
+	on_every_cpu = number_argument("every_cpu", 0, 0);
 }
 
 static void take_command(void)
@@ -161,7 +177,7 @@ static void report_command(void)
 		printf(", \"outputs\": [%s]", outputs_text);
 }
 WORKLOAD(command, "command", run_command, take_command, report_command,
-	 .arguments = " run keep_output ", .warm_up = warm_up_beside_rival);
+	 .arguments = " run keep_output every_cpu ", .warm_up = warm_up_beside_rival);
 
 static char *directory;
 

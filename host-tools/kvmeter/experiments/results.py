@@ -97,6 +97,10 @@ class Boot:
     # What the measured system said of itself: its features, switches and command line.
     observed: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def is_guest(self) -> bool:
+        return any(sample.counters for sample in self.samples)
+
 
 @dataclass(frozen=True)
 class Skipped:

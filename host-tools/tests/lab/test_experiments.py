@@ -9,6 +9,7 @@ import re
 import pytest
 from kvmeter.build.stack import GUEST_LINUX
 from kvmeter.experiments.store import read_result
+from manual import ROOT
 from support import assert_refused, kvmeter
 
 
@@ -119,6 +120,48 @@ def test_an_own_kernel_and_command_under_shadow_paging(tmp_path, stack):
     tdp, shadow = read_result(tmp_path / "out").boots
     assert (tdp.observed["host.npt"], shadow.observed["host.npt"]) == ("Y", "N")
     assert "kvmeter.stamps" not in tdp.observed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("host", ["amd", "intel"])
+def test_vcpus_a_setup_and_placed_files(host, tmp_path):
+    """The setup makes ten times the calls of a run, and the last vCPU makes those of the runs."""
+    (tmp_path / "calls").write_text("2000")
+    (tmp_path / "tool").write_text("#!/bin/sh\nworkload getppid $(cat /run/my/calls)\n")
+    (tmp_path / "tool").chmod(0o755)
+    text = """
+        workloads = ["calls"]
+        fixed.pti = "on"
+        factors.vcpus = [1, 2]
+        guest.expect = { "/tmp/state" = "ready" }
+        [workload.calls]
+        files = { "/usr/bin/tool" = "tool", "/run/my/calls" = "calls" }
+        setup = "workload getppid 20000 && mkdir once && echo ready >/tmp/state"
+        command = "taskset -c $(($(nproc) - 1)) tool && echo cpus: $(nproc)"
+        operations_pattern = 'cpus: (\\d+)'
+    """
+    result = run(tmp_path, text, "--host", host)
+    assert result.returncode == 0, result.stderr
+    assert "Counts are sums over all vCPUs" in result.stdout
+    counted = [boot for boot in read_result(tmp_path / "out").boots if boot.purpose == "count"]
+    assert [boot.observed["cpus"] for boot in counted] == ["1", "2"]
+    for cpus, boot in enumerate(counted, 1):
+        (sample,) = boot.samples
+        assert sample.operations == 3 * cpus
+        # Starting the command adds its own calls and faults.
+        assert 2 < sample.counters["cr3_writes"] / (3 * 2000) < 3
+
+
+@pytest.mark.slow
+def test_the_manuals_benchmark_from_debian(tmp_path):
+    blocks = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.S)
+    (text,) = (block for block in blocks if "sysbench" in block)
+    result = run(tmp_path, text, "--host", "amd", "--format", "csv")
+    writes = values(result, "reads", "cr3_writes_per_op", "pti")
+    # Each event is one pread(), and PTI adds two writes to each system call.
+    assert writes["on",] - writes["off",] > 2
+    boots = read_result(tmp_path / "out").boots
+    assert [boot.samples[0].operations for boot in boots] == [3 * 10000] * 2
 
 
 def test_a_guest_that_is_not_as_asked_fails_the_run(tmp_path):

@@ -70,6 +70,36 @@ def test_links_among_a_commands_files_stay_links(tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+def test_a_setup_runs_once_in_each_boot_and_may_leave_a_server(tmp_path):
+    """mkdir would fail among the files of an earlier boot."""
+    own = f"""[workload.w]
+        setup = "mkdir made && echo setup >>{tmp_path}/seen && (sleep 1d &)"
+        command = "test -d made && echo run >>{tmp_path}/seen"
+    """
+    result = kvmeter(*on_host(tmp_path, ["w"], own), "--blocks", "2")
+    assert result.returncode == 0, result.stderr
+    first, *boots = (tmp_path / "seen").read_text().split("setup\n")
+    # The injected control has eleven runs in a batch.
+    assert (first, sorted(boot.count("run") for boot in boots)) == ("", [4, 4, 4, 4, 44, 44])
+
+
+def test_a_failing_setup_fails_the_run(tmp_path):
+    own = '[workload.mine]\nkind = "pipe"\nsetup = "echo no luck; exit 3"\n'
+    result = kvmeter(*on_host(tmp_path, ["mine"], own), "--quick")
+    assert_refused(result, "the setup of mine exited with status 3")
+    assert "no luck" in result.stderr
+
+
+def test_this_machine_gets_no_file_and_no_more_cpus(tmp_path):
+    for setting, cause in (
+        (f'files = {{ "{tmp_path}/placed" = "mine.toml" }}', "only a guest can be given the file"),
+        ("[guest]\nvcpus = 2", "runs on one CPU, not on 2"),
+    ):
+        own = f'[workload.w]\ncommand = "true"\n{setting}'
+        assert_refused(kvmeter(*on_host(tmp_path, ["w"], own)), cause)
+    assert not (tmp_path / "placed").exists()
+
+
 def test_resuming_repeats_a_damaged_boot(tmp_path):
     arguments = on_host(tmp_path, ["w"], '[workload.w]\ncommand = "true"\n')
     assert kvmeter(*arguments, "--quick").returncode == 0

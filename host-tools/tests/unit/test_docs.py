@@ -10,7 +10,7 @@ import click
 import pytest
 from kvmeter.cli.main import kvmeter as main_group
 from kvmeter.experiments.define.definition import parse_experiment
-from kvmeter.experiments.define.toml_file import parse_toml
+from kvmeter.experiments.define.toml_file import Node, parse_toml
 from manual import FIXTURES, PAGES, ROOT, Desk, commands_that_need, shown_lines
 from support import kvmeter
 from synthetic import CR3_COST, make_result, save
@@ -67,10 +67,12 @@ def test_output_shown_after_a_prompt_is_the_real_output():
         assert " ".join(output.split()) in " ".join(kvmeter(*arguments.split()).stdout.split())
 
 
-def test_the_experiments_shown_are_valid():
+def test_the_experiments_shown_are_valid(monkeypatch):
+    # The files that they name need not exist here.
+    monkeypatch.setattr(Node, "file", lambda node: Path(node.value))
     blocks = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.S)
     designs = [parse_experiment(parse_toml(Path("x.toml"), b.encode())).design for b in blocks]
-    assert [len(design.configurations) for design in designs] == [2] * 4
+    assert [len(design.configurations) for design in designs] == [2] * 5
 
 
 def test_the_readme_leads_to_every_page():

@@ -2,7 +2,7 @@
 """Experiment files: what they mean, and how their mistakes are named."""
 
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import pytest
 from hypothesis import given
@@ -46,7 +46,8 @@ def test_a_file_of_format_1_keeps_its_meaning():
     assert dict(setup.expected)["flags.md_clear"] == "0"
     _, big, command = experiment.workloads
     assert (big.kind, dict(big.arguments)) == ("working-set", {"size": "16m", "reads": "64"})
-    assert (command.operations_per_run, command.files) == (10, (SAMPLE.resolve(),))
+    assert (command.operations_per_run, command.setup, experiment.most_vcpus) == (10, None, 1)
+    assert experiment.files == {PurePosixPath("/work", SAMPLE.name): SAMPLE.resolve()}
     assert (experiment.memory_mib, design.margin, design.slope) == (192, 0.02, "extra_cr3_writes")
 
 
@@ -82,6 +83,9 @@ def test_a_file_as_people_save_it(text, encoding):
         ("\n\n", '\nskip = [{ pti = "maybe" }]\n', 2, "unknown level"),
         ('"on"]', '"on"]\nextra_cr3_writes = [0, -1]', 5, "from 0 to 64"),
         ('"on"]', '"on"]\nvalue = { a = {}, b = {} }', 5, "the results use"),
+        ('"on"]', '"on"]\nvcpus = [0, 2]', 5, "from 1 to 64"),
+        ('"on"]', '"on"]\n[guest]\nvcpus = 65', 6, "from 1 to 64"),
+        ('"on"]', '"on"]\n[workload.getppid]\nkind = "pipe"\nsetup = " "', 7, "it is empty"),
         ('"on"]', '"on"]\n[fixed]\npti = "on"', 6, "a factor too"),
         ('"on"]', '"on"]\n[factors.x]\na = {}\nb = { mask = "pge" }', 7, "cannot mask pge"),
         ('"on"]', '"on"]\n[guest]\nkernel = "nowhere"', 6, "nowhere does not exist"),
@@ -92,6 +96,11 @@ def test_a_file_as_people_save_it(text, encoding):
 def test_a_mistake_is_named_with_its_line(old, new, line, cause):
     with pytest.raises(KvmeterError, match=f"^mine.toml, line {line}: .*{re.escape(cause)}"):
         parse(SMALL.replace(old, new))
+
+
+def test_a_level_has_the_last_word_on_vcpus():
+    experiment = parse(f"guest.vcpus = 4\n{SMALL}size = {{ usual = {{}}, small.vcpus = 1 }}")
+    assert [setup.vcpus for setup in experiment.every_setup] == [4, 1, 4, 1]
 
 
 def test_too_many_configurations_are_refused_before_they_are_listed():

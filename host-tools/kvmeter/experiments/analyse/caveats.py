@@ -80,6 +80,14 @@ def _different_kernels(summary: Summary) -> list[str]:
     return [f"The host ran Linux {host} and the guest {guest}, so more than the side differs."]
 
 
+def _several_vcpus(summary: Summary) -> list[str]:
+    if all(b.observed.get("cpus", "1") == "1" for b in summary.result.boots if b.is_guest):
+        return []
+    text = "Counts are sums over all vCPUs, and approximate, since those are read while they run."
+    waiting = " The instructions include the time for which one vCPU waits for another."
+    return [text + waiting if summary.path_length else text]
+
+
 def limits(summary: Summary) -> list[str]:
     plan = summary.result.plan
     found = [*doubts(summary), QUICK] if plan.quick else doubts(summary)
@@ -93,7 +101,7 @@ def limits(summary: Summary) -> list[str]:
             t for k, t in TITLES.items() if all(c.kind != k for c in summary.controls)
         ]:
             found.append(f"There is no {' or '.join(missing)} control to check the verdicts.")
-    found += _different_kernels(summary)
+    found += _different_kernels(summary) + _several_vcpus(summary)
     if summary.costs and plan.started in summary.costs.noflush.origin + summary.costs.flush.origin:
         found.append(
             "The unit costs were fitted to this run, so its times do not test the estimates."

@@ -83,19 +83,15 @@ def _boot_faults(boot: Boot, result: Result, on_host: set[str]) -> Iterator[str]
             yield f"has a workload, {sample.workload}, that {fault}"
     if not boot.samples:
         yield "has no samples"
-    expected = set(plan.design.workloads) if _is_guest(boot) else on_host
+    expected = set(plan.design.workloads) if boot.is_guest else on_host
     if lacking := expected - {sample.workload for sample in boot.samples}:
         yield f"has no sample of {listing(sorted(lacking))}"
-
-
-def _is_guest(boot: Boot) -> bool:
-    return any(sample.counters for sample in boot.samples)
 
 
 def _sift(result: Result) -> tuple[tuple[Boot, ...], list[tuple[Boot, str]]]:
     """The boots that are sound, and the others with what is wrong with each."""
     # The host's side leaves out a workload that needs a guest, and does so in every boot.
-    on_host = {s.workload for boot in result.boots if not _is_guest(boot) for s in boot.samples}
+    on_host = {s.workload for boot in result.boots if not boot.is_guest for s in boot.samples}
     on_host &= set(result.plan.design.workloads)
     sound: list[Boot] = []
     faulty = []

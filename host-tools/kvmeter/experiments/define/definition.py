@@ -3,18 +3,17 @@
 
 import itertools
 import re
-import warnings
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from kvmeter.errors import KvmeterError, unknown_name
-from kvmeter.experiments.define import factors, workloads
+from kvmeter.experiments.define import factors
 from kvmeter.experiments.define.factors import OBSERVED_NAME, Setup
 from kvmeter.experiments.define.toml_file import Node, read_toml
+from kvmeter.experiments.define.workload_tables import parse_workloads
 from kvmeter.experiments.define.workloads import Workload
 from kvmeter.experiments.results import (
     MAX_CONFIGURATIONS,
-    MAX_WORKLOADS,
     Design,
     Factor,
     Levels,
@@ -33,9 +32,7 @@ _KEYS = (
     *("format", "title", "workloads", "factors", "vary", "skip", "fixed", "guest", "workload"),
     *("margin", "slope", "estimate", "notes", "published"),
 )
-_SETUP_KEYS = ("append", "mask", "cpu", "kvm_param", "kernel", "expect")
-# A workload's files come first on the PATH, where these would hide our own programs.
-_OUR_PROGRAMS = ("workload", "describe-system")
+_SETUP_KEYS = ("append", "mask", "cpu", "kvm_param", "kernel", "vcpus", "expect")
 # The CSV has a column for each factor, beside these.
 _COLUMNS = ("experiment", "workload", "metric", "unit", "value", "low", "high")
 
@@ -60,8 +57,13 @@ class Experiment:
         return [self.setup(levels) for levels in self.design.configurations]
 
     @property
-    def files(self) -> list[Path]:
-        return list(dict.fromkeys(file for each in self.workloads for file in each.files))
+    def files(self) -> dict[PurePosixPath, Path]:
+        """By their places in the guest."""
+        return dict(file for each in self.workloads for file in each.files)
+
+    @property
+    def most_vcpus(self) -> int:
+        return max(setup.vcpus or 1 for setup in self.every_setup)
 
     def with_kernel(self, kernel: Path) -> "Experiment":
         return replace(self, guest=self.guest + Setup(kernel=kernel))
@@ -72,26 +74,6 @@ def _level(node: Node, fold_case: bool = True) -> str:
         return "on" if node.value else "off"
     text = str(node.value) if isinstance(node.value, int) else node.as_(str).strip()
     return text.lower() if fold_case else text
-
-
-def _count(node: Node, least: int = 1) -> int:
-    if not least <= node.as_(int) <= 10**12:
-        raise node.error(f"expected a number from {least} to 10^12, not {node.value}")
-    return int(node.value)
-
-
-def _file(node: Node) -> Path:
-    try:
-        path = node.path.parent / Path(node.as_(str)).expanduser()
-        if not path.is_file() and not path.is_dir():
-            cause = "is a pipe, a socket or a device" if path.exists() else "does not exist"
-            raise node.error(f"{path} {cause}")
-    except (OSError, RuntimeError) as error:
-        raise node.error(
-            f"cannot open {node.value[:80]}: {getattr(error, 'strerror', error)}"
-        ) from None
-    # A link keeps its own name, since the command uses that.
-    return path.absolute() if path.is_symlink() else path.resolve()
 
 
 def check_kernel(path: Path) -> Path:
@@ -132,7 +114,10 @@ def _own_setup(node: Node) -> Setup:
         setup += Setup(kvm_parameters=parse_parameters(_texts(node, "kvm_param")))
     if "kernel" in node.value:
         with node.required("kernel").blamed():
-            setup += Setup(kernel=check_kernel(_file(node.required("kernel"))))
+            setup += Setup(kernel=check_kernel(node.required("kernel").file()))
+    if "vcpus" in node.value:
+        with node.required("vcpus").blamed():
+            setup += factors.built_in("vcpus").setup(_level(node.required("vcpus")))
     return setup
 
 
@@ -199,73 +184,6 @@ def _configurations(root: Node, setups: dict[str, dict[str, Setup]]) -> tuple[Le
     return kept
 
 
-def _argument(node: Node) -> str:
-    text = str(int(node.value)) if isinstance(node.value, int) else node.as_(str)
-    match = re.fullmatch(r"(\d{1,12}) ?(?:([kmg])(?:i?b)?)?", text.strip().lower(), re.ASCII)
-    if not match:
-        raise node.error(f'{text!r} is not a number, or a size such as "16M"')
-    return match[1] + (match[2] or "")
-
-
-def _pattern(node: Node) -> re.Pattern[str]:
-    try:
-        # Python only warns of [[:digit:]], and takes it for something else.
-        with warnings.catch_warnings(action="error"):
-            pattern = re.compile(node.as_(str), re.M)
-    except (re.error, Warning, OverflowError, RecursionError) as error:
-        raise node.error(f"this is not a regular expression of Python's: {error}") from None
-    if pattern.groups != 1:
-        raise node.error(r"it needs one group around the number, as in 'events: +(\d+)'")
-    return pattern
-
-
-def _own_workload(name: str, node: Node) -> Workload:
-    if "command" in node.as_(dict):
-        node.allow(("command", "files", "operations", "operations_pattern", "batch"))
-        files = tuple(_file(item) for item in node.get("files", []).items())
-        if not (command := node.required("command").as_(str)).strip():
-            raise node.required("command").error("it is empty")
-        made = workloads.command_workload(name, command, _count(node.get("operations", 1)), files)
-        if "operations_pattern" in node.value:
-            if "operations" in node.value:
-                raise node.error("give operations or operations_pattern, not both")
-            pattern = _pattern(node.required("operations_pattern"))
-            made = replace(made.variant(name, keep_output="1"), operations_pattern=pattern)
-    else:
-        if "kind" not in node.value:
-            raise node.error("a workload needs a command, or the kind that it is a form of")
-        base = workloads.BUILT_IN[node.required("kind").one_of("workload", workloads.BUILT_IN)]
-        takes = workloads.ARGUMENTS[base.kind]
-        node.allow(("kind", "batch", *takes))
-        made = base.variant(
-            name, **{k: _argument(v) for k, v in node.entries().items() if k in takes}
-        )
-    if "batch" in node.value:
-        batch = _count(node.required("batch"))
-        return replace(made, emulated_batch=batch, hardware_batch=batch)
-    return made
-
-
-def _workloads(root: Node) -> tuple[Workload, ...]:
-    own = root.get("workload", {}).entries()
-    known = workloads.BUILT_IN | {name: _own_workload(name, node) for name, node in own.items()}
-    listed = root.required("workloads")
-    names = [item.one_of("workload", known) for item in listed.items()]
-    if not 0 < len(names) <= MAX_WORKLOADS:
-        raise listed.error(f"give from 1 to {MAX_WORKLOADS}")
-    for name in names:
-        if names.count(name) > 1:
-            raise listed.error(f"{name} is there twice")
-    for name in own.keys() - names:
-        raise own[name].error("it would not run: add it to workloads")
-    copied: dict[str, Path] = {}
-    for name, node in own.items():
-        for file in known[name].files:
-            if file.name in _OUR_PROGRAMS or copied.setdefault(file.name, file) != file:
-                raise node.required("files").error(f"another file is named {file.name}: rename it")
-    return tuple(known[name] for name in names)
-
-
 def _published(node: Node, known: dict[str, list[str]]) -> Published:
     texts = ("what", "figure", "hardware", "source")
     node.allow((*texts, *known))
@@ -303,7 +221,7 @@ def parse_experiment(root: Node) -> Experiment:
     if version.as_(int) != FORMAT:
         raise version.error(f"this kvmeter reads format {FORMAT}, not {version.value}: upgrade it")
     root.allow(_KEYS)
-    chosen = _workloads(root)
+    chosen = parse_workloads(root)
     parsed = [_factor(name, node) for name, node in root.required("factors").entries().items()]
     if not parsed:
         raise root.required("factors").error("give one or more")
@@ -330,7 +248,7 @@ def parse_experiment(root: Node) -> Experiment:
     fixed, guest = _fixed(root, list(setups), chosen), root.get("guest", {})
     guest.allow((*_SETUP_KEYS, "memory_mib"))
     cpu = guest.get("cpu", Experiment.cpu).as_(str)
-    memory_mib = _count(guest.get("memory_mib", Experiment.memory_mib), least=64)
+    memory_mib = guest.get("memory_mib", Experiment.memory_mib).count(least=64)
     return Experiment(design, chosen, fixed, _own_setup(guest), setups, cpu, memory_mib, root.text)
 
 

@@ -11,6 +11,8 @@ from kvmeter.vm.names import FEATURES
 
 # The name of something that a system reports, or the path of a file that it is asked to read.
 OBSERVED_NAME = r"[\w/][\w./:+-]*"
+# Our guest kernel is built for no more.
+_MOST_VCPUS = 64
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Setup:
     # The same, for values that need only contain the text.
     expected_texts: tuple[tuple[str, str], ...] = ()
     kernel: Path | None = None
+    vcpus: int | None = None
     on_host: bool | None = None
     shadow_paging: bool | None = None
     host_iret: bool | None = None
@@ -65,9 +68,9 @@ def _is_on(level: str) -> bool:
     return _choice(level, "on", "off") == "on"
 
 
-def _number(level: str, most: int) -> int:
-    if level not in map(str, range(most + 1)):
-        raise KvmeterError(f"the level {level!r} is not a whole number from 0 to {most}")
+def _number(level: str, most: int, least: int = 0) -> int:
+    if level not in map(str, range(least, most + 1)):
+        raise KvmeterError(f"the level {level!r} is not a whole number from {least} to {most}")
     return int(level)
 
 
@@ -118,6 +121,7 @@ BUILT_IN = {
     "hardened_usercopy": BuiltIn(_switch("hardened_usercopy"), False),
     "copy_cutoff": BuiltIn(_copy_cutoff, True),
     "branch": BuiltIn(lambda x: kernel_switch("branch", _choice(x, "none", "key", "flag")), False),
+    "vcpus": BuiltIn(lambda n: Setup(vcpus=_number(n, _MOST_VCPUS, least=1)), True),
     "side": BuiltIn(lambda x: Setup(on_host=_choice(x, "host", "guest") == "host"), True),
     "paging": BuiltIn(lambda x: Setup(shadow_paging=_choice(x, "tdp", "shadow") != "tdp"), True),
 } | {name: BuiltIn(_feature(name), True) for name in FEATURES}

@@ -77,6 +77,29 @@ class Node:
             raise self.error(f"expected {_KINDS[kind]}, not {str(self.value)[:40]!r}")
         return value
 
+    def count(self, least: int = 1) -> int:
+        if not least <= self.as_(int) <= 10**12:
+            raise self.error(f"expected a number from {least} to 10^12, not {self.value}")
+        return self.as_(int)
+
+    def filled_text(self) -> str:
+        if not self.as_(str).strip():
+            raise self.error("it is empty")
+        return self.as_(str)
+
+    def file(self) -> Path:
+        """A file or a directory that exists, named from where this file is."""
+        try:
+            path = self.path.parent / Path(self.as_(str)).expanduser()
+            if not path.is_file() and not path.is_dir():
+                cause = "is a pipe, a socket or a device" if path.exists() else "does not exist"
+                raise self.error(f"{path} {cause}")
+        except (OSError, RuntimeError) as error:
+            cause = getattr(error, "strerror", str(error))
+            raise self.error(f"cannot open {self.value[:80]}: {cause}") from None
+        # A link keeps its own name, since the command uses that.
+        return path.absolute() if path.is_symlink() else path.resolve()
+
     def one_of(self, what: str, known: Collection[str]) -> str:
         if self.as_(str) not in known:
             raise self.error(unknown_name(what, self.value, known))

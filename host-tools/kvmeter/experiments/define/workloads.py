@@ -3,7 +3,10 @@
 
 import re
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+
+# In a guest: the working directory, and the directory of the scripts that run the workloads.
+WORK, SCRIPTS = PurePosixPath("/work"), PurePosixPath("/kvmeter")
 
 
 @dataclass(frozen=True)
@@ -17,9 +20,12 @@ class Workload:
     arguments: tuple[tuple[str, str], ...] = ()
     # How many operations one run of a user's command stands for.
     operations_per_run: int = 1
-    files: tuple[Path, ...] = ()
     # It finds that number in the run's output instead.
     operations_pattern: re.Pattern[str] | None = None
+    # Each is a place in the guest, and what is copied there.
+    files: tuple[tuple[PurePosixPath, Path], ...] = ()
+    # A script that runs once in each boot, before anything is measured.
+    setup: str | None = None
 
     @property
     def needs_stamps(self) -> bool:
@@ -69,7 +75,3 @@ BUILT_IN |= {
         BUILT_IN["shell"].variant("shell-8", jobs="8"),
     )
 }
-
-
-def command_workload(name: str, command: str, operations: int, files: tuple[Path, ...]) -> Workload:
-    return Workload(name, "command", 1, 1, (("run", command),), operations, files)

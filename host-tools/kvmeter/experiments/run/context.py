@@ -41,7 +41,7 @@ def gather_context(experiment: Experiment, hosts: HostPlan, keeper: HostKeeper) 
             if host.kvm.variant or host.kvm.parameters
         ),
         "workload program": _hashes([stack.linux_programs / "bin/workload"]),
-        "workload files": _hashes(experiment.files),
+        "workload files": _hashes(experiment.files.values()),
         "own guest kernel": _hashes(setup.kernel for setup in guests if setup.kernel),
     }
     if guests and (own_qemu := placed[0][1].qemu_binary):

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from kvmeter.build.cache import content_key
 from kvmeter.build.requirements import require
-from kvmeter.counters.snapshot import VcpuCounters
+from kvmeter.counters.snapshot import Region, is_level
 from kvmeter.counters.sources.qmp import read_regions
 from kvmeter.errors import KvmeterError
 from kvmeter.experiments.analyse.descriptions import untaken_argument
 from kvmeter.experiments.define.definition import Experiment
 from kvmeter.experiments.define.factors import Setup
+from kvmeter.experiments.define.workloads import SCRIPTS, WORK
 from kvmeter.experiments.results import Boot
 from kvmeter.experiments.run import payload
 from kvmeter.experiments.run.host_state import describe, host_iret
@@ -39,9 +40,9 @@ case $arguments in
 *transparent_hugepage=*) asked=${arguments##*transparent_hugepage=}; echo ${asked%% *} >$huge ;;
 *) grep -qs '\\[never]' $huge && echo madvise >$huge ;;
 esac
-cd /work
-PATH=/work:$PATH
 """
+# Busybox comes before the places of a user's programs, so that finding it takes no longer.
+_GUEST_PATH = f"{WORK}:/bin:/usr/local/bin:/usr/bin:/usr/sbin:/sbin"
 _WAITING = "kvmeter-waiting for traps"
 # The second serial port is opened first, or it would drop the answer.
 _WAIT_FOR_TRAPS = f"exec 3</dev/ttyS1; echo {_WAITING}; read -r answer <&3; exec 3<&-\n"
@@ -52,7 +53,8 @@ def _opening(experiment: Experiment) -> str:
     """Every configuration shows the files that any expects something of, so that they compare."""
     names = {name for setup in experiment.every_setup for name, _ in setup.expected_texts}
     files = sorted(name for name in names if name.startswith("/"))
-    return f"set -e\n{shlex.join(['describe-system', *files])}\n"
+    setups = payload.setup_script(experiment.workloads)
+    return f"set -e\n{setups}{shlex.join(['describe-system', *files])}\n"
 
 
 def _parameter_files(experiment: Experiment) -> list[str]:
@@ -71,23 +73,28 @@ def _mode(slot: Slot) -> payload.Mode:
 def build_initrd(experiment: Experiment, choice: HostChoice) -> bytes:
     """One initrd serves every boot. It has a script for each mode, sized for the timing host."""
     root = choice.stack.linux_root(programs=("describe-system", "guest-exit", "workload"))
-    root.add_directories("work")
-    for file in experiment.files:
-        root.add_any(f"work/{file.name}", file)
+    root.add_directories(str(WORK))
+    for place, file in experiment.files.items():
+        root.add_any(str(place), file)
     for mode in payload.MODES:
         emulated = bool(choice.info.emulated)
         planned = [payload.batches_of(each, mode, emulated) for each in experiment.workloads]
-        root.add_text(mode, payload.script(planned, region_prefix=mode))
-    root.add_text("wait", _WAIT_FOR_TRAPS)
-    root.add_text("run", f"{_GUEST_PREAMBLE}{_opening(experiment)}for part; do . /$part; done\n")
+        root.add_text(f"{SCRIPTS}/{mode}", payload.script(planned, mode, experiment.most_vcpus > 1))
+    root.add_text(f"{SCRIPTS}/wait", _WAIT_FOR_TRAPS)
+    start = f"{_GUEST_PREAMBLE}cd {WORK}\nPATH={_GUEST_PATH}\n{_opening(experiment)}"
+    root.add_text(f"{SCRIPTS}/run", f"{start}for part; do . {SCRIPTS}/$part; done\n")
     return root.to_bytes()
 
 
-def _stored(vcpu: VcpuCounters) -> Counters:
-    """Leave out the timing, which is off, and the many reasons for which nothing has exited."""
+def _stored(region: Region) -> Counters:
+    """The sums over all vCPUs, without the timing, which is off, and the reasons that are 0."""
+    sums, each = region.marked.counters, [vcpu.counters for vcpu in region.vcpus]
+    for name, value in sums.items():
+        if value is not None and not is_level(name, region.marked.stats[name]):
+            sums[name] = sum(counters.get(name) or 0 for counters in each)
     return {
         name: value
-        for name, value in vcpu.counters.items()
+        for name, value in sums.items()
         if not name.endswith("_ns") and (value or not name.startswith("exit_"))
     }
 
@@ -114,21 +121,21 @@ def _in_guest(
             f"the guest {cause if ending is Ending.TIMEOUT else 'crashed or rebooted'}",
             _last_lines(guest.console.text),
         )
-    return guest.console.text, {region.name: _stored(region.marked) for region in regions}
+    return guest.console.text, {region.name: _stored(region) for region in regions}
 
 
 def _on_host(
     workspace: Workspace, experiment: Experiment, planned: list[Batches], seconds: float
 ) -> str:
-    """The host runs the same programs as the guest does, including the shell."""
-    for file in (workspace.stack.linux_programs / "bin/workload", require("busybox")["busybox"]):
-        workspace.install(file)
-    for file in experiment.files:
-        workspace.install(file)
-    tools = (
-        "mkdir -p .tools; ./busybox --install -s .tools 2>/dev/null; PATH=$PWD:$PWD/.tools:$PATH\n"
-    )
-    return workspace.shell(tools + _opening(experiment) + payload.script(planned), seconds)
+    """Like a guest, the host starts with fresh files, and runs our shell and programs."""
+    programs = workspace.stack.linux_programs / "bin"
+    ours = programs / "workload", programs / "describe-system", require("busybox")["busybox"]
+    tools = "mkdir .tools; ./busybox --install -s .tools 2>/dev/null; PATH=$PWD:$PWD/.tools:$PATH\n"
+    with workspace.host.workspace() as directory:
+        fresh = Workspace(workspace.host, workspace.stack, directory)
+        for file in (*ours, *experiment.files.values()):
+            fresh.install(file)
+        return fresh.shell(tools + _opening(experiment) + payload.script(planned), seconds)
 
 
 def _like_its_host(experiment: Experiment, host: Observed) -> Setup:
@@ -148,19 +155,24 @@ def _guest_spec(
 ) -> GuestSpec:
     # Without "enforce", QEMU would only warn of a flag that it cannot add.
     enforce = ["enforce"] if any(not flag.startswith("-") for flag in setup.cpu_flags) else []
-    parts = " wait ".join(map(_mode, slots))
+    # Linux finds more vCPUs only through ACPI. All levels get it, or it would be a factor too.
+    has_acpi = experiment.most_vcpus > 1
+    ours = [word for word in _GUEST_ARGUMENTS if not (has_acpi and word == "acpi=off")]
+    command = f"-- sh {SCRIPTS}/run {' wait '.join(map(_mode, slots))}"
+    # The firmware is quicker when it has less to set up.
+    machine = ("-machine", "smm=off" if has_acpi else "smm=off,acpi=off")
     return GuestSpec(
         setup.kernel or choice.stack.with_switches.kernel.image,
         initrd,
-        append=" ".join([*_GUEST_ARGUMENTS, *setup.switches, *setup.append, "-- sh /run", parts]),
+        append=" ".join([*ours, *setup.switches, *setup.append, command]),
         cpu=",".join([experiment.cpu, *setup.cpu_flags, *enforce]),
+        smp=setup.vcpus or 1,
         memory_mib=experiment.memory_mib,
         traps=EVENTS if slots[0].purpose == "count" else (),
         mask=tuple(dict.fromkeys(setup.mask)),
         regions=True,
         only_named_traps=True,
-        # The firmware is quicker when it has less to set up.
-        qemu_options=() if "acpi=" in " ".join(setup.append) else ("-machine", "smm=off,acpi=off"),
+        qemu_options=() if "acpi=" in " ".join(setup.append) else machine,
     )
 
 
@@ -196,7 +208,7 @@ def measure(
         for slot in slots
         for workload in workloads
     ]
-    workspace = keeper.at(choice, fresh=bool(setup.on_host))
+    workspace = keeper.at(choice, experiment.most_vcpus, fresh=bool(setup.on_host))
     host = describe(workspace, _parameter_files(experiment))
     regions: dict[str, Counters] = {}
     with host_iret(workspace, setup.host_iret, host):
@@ -204,10 +216,12 @@ def measure(
             output = _on_host(workspace, experiment, planned, seconds)
         else:
             setup += _like_its_host(experiment, host)
+            setup += Setup(expected=(("cpus", str(setup.vcpus or 1)),))
             spec = _guest_spec(experiment, setup, slots, choice, initrd)
             output, regions = _in_guest(workspace, spec, len(slots) > 1, seconds)
     observed = parse_observed(output)
     try:
+        payload.check_setups(output, experiment.workloads)
         _prove(setup, observed, host)
         printed = payload.parse_samples(output, planned)
     except KvmeterError as error:

@@ -66,13 +66,35 @@ def batches_of(workload: Workload, mode: Mode, emulated: bool) -> Batches:
     return Batches(workload, batches, size, size)
 
 
-def script(planned: Sequence[Batches], region_prefix: str | None = None) -> str:
-    """A region's name is the prefix and its place in `planned`. Without one, none is marked."""
+def setup_script(workloads: Sequence[Workload]) -> str:
+    """The output goes to a file, so that a server which is left running holds no pipe of ours."""
+    return "".join(
+        f"sh -c {shlex.quote(workload.setup)} </dev/null >>.setup-output 2>&1 || "
+        f'{{ set -- $?; tail .setup-output; echo; echo "kvmeter-setup: {index} $1"; exit 1; }}\n'
+        for index, workload in enumerate(workloads)
+        if workload.setup
+    )
+
+
+def check_setups(output: str, workloads: Sequence[Workload]) -> None:
+    for index, workload in enumerate(workloads):
+        if failure := re.search(rf"^kvmeter-setup: {index} (\d+)$", output, re.M):
+            raise KvmeterError(f"the setup of {workload.name} exited with status {failure[1]}")
+
+
+def script(
+    planned: Sequence[Batches], region_prefix: str | None = None, every_cpu: bool = False
+) -> str:
+    """A region's name is the prefix and its place in `planned`. Without one, none is marked.
+
+    With `every_cpu`, a user's command does not stay on one CPU.
+    """
     lines = []
     for index, each in enumerate(planned):
         words = ["workload", "--batches", str(each.batches)]
         words += ["--region", f"{region_prefix}{index}"] if region_prefix else []
         words += [each.workload.kind, str(each.real_batch)]
+        words += ["every_cpu=1"] if every_cpu and each.workload.kind == "command" else []
         lines.append(shlex.join(words + [f"{k}={v}" for k, v in each.workload.arguments]))
     return "\n".join(lines) + "\n"
 

@@ -7,6 +7,7 @@ from kvmeter.build.stack import GUEST_LINUX
 from kvmeter.errors import KvmeterError
 from kvmeter.experiments.define.definition import Experiment
 from kvmeter.experiments.define.factors import Setup
+from kvmeter.experiments.define.workloads import WORK
 from kvmeter.experiments.results import Levels, Skipped
 from kvmeter.experiments.run.host_state import describe, host_iret_obstacle
 from kvmeter.experiments.run.proof import mismatch
@@ -60,6 +61,10 @@ def _guest_only_level(experiment: Experiment, levels: Levels) -> str | None:
     for name, level in levels.items():
         if experiment.setups[name][level].needs_guest:
             return f"only a guest can have {name}={level}"
+    if (vcpus := (experiment.guest + experiment.setup(levels)).vcpus or 1) > 1:
+        return f"the host's side runs on one CPU, not on {vcpus}"
+    if placed := next((place for place in experiment.files if place.parent != WORK), None):
+        return f"only a guest can be given the file {placed}"
     if experiment.fixed.needs_guest:
         return "only a guest can have the levels under [fixed]"
     if all(workload.needs_guest for workload in experiment.workloads):

@@ -124,10 +124,11 @@ def _initrd(experiment: Experiment, hosts: HostPlan) -> bytes:
     if not guests:
         return b""
     for host in guests:
-        if obstacle := host.size_obstacle(1, experiment.memory_mib):
-            raise KvmeterError(f"memory_mib is too large for {host.info.description}: {obstacle}")
+        if obstacle := host.size_obstacle(experiment.most_vcpus, experiment.memory_mib):
+            key = "memory_mib" if host.size_obstacle(1, experiment.memory_mib) else "vcpus"
+            raise KvmeterError(f"{key} is too large for {host.info.description}: {obstacle}")
     # Once before the files are read, and once more with their libraries.
-    _check_room(experiment, payload_bytes(experiment.files))
+    _check_room(experiment, payload_bytes(experiment.files.values()))
     initrd = build_initrd(experiment, guests[-1])
     _check_room(experiment, len(initrd))
     return initrd
