@@ -10,7 +10,8 @@ from kvmeter.experiments.analyse.consistency import read_results
 from kvmeter.experiments.define.definition import BUILT_IN, check_kernel, load_experiment
 from kvmeter.experiments.render.comparison import print_comparison
 from kvmeter.experiments.render.report import print_report, write_html
-from kvmeter.experiments.run.runner import RunOptions, check_directory, run_all, run_experiment
+from kvmeter.experiments.run.runner import RunOptions, run_all, run_experiment
+from kvmeter.experiments.store import check_directory
 from kvmeter.hosts.choose import HostChoice
 from kvmeter.model.cost_model import PUBLISHED, UnitCosts
 from kvmeter.output.terminal import print_text

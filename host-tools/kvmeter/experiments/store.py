@@ -1,7 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """A result directory: plan.json, and a file for each boot, written whole as soon as it ends."""
 
+import fcntl
 import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TypeVar
@@ -38,6 +43,42 @@ def _read(path: Path, kind: type[_T]) -> _T:
         return msgspec.convert(content, kind)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise KvmeterError(f"{path} is damaged: {error}") from error
+
+
+def has_files(directory: Path) -> bool:
+    return directory.is_dir() and any(not p.name.endswith(".partial") for p in directory.iterdir())
+
+
+def check_directory(directory: Path, resume: bool) -> None:
+    path = directory.absolute()
+    existing = next(each for each in (path, *path.parents) if each.exists() or each.is_symlink())
+    if not existing.is_dir():
+        raise KvmeterError(f"{existing} is not a directory: give another --out")
+    try:
+        with tempfile.TemporaryFile(buffering=0, dir=existing) as trial:
+            trial.write(b"There is room.")
+    except OSError as error:
+        raise KvmeterError(
+            f"cannot write to {directory}: {error.strerror}; give another --out"
+        ) from None
+    if has_files(directory) and not resume:
+        raise KvmeterError(
+            f"{directory} is not empty: give another --out, or go on with its run by --resume"
+        )
+
+
+@contextmanager
+def held(directory: Path) -> Iterator[None]:
+    directory.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise KvmeterError(f"another run is writing to {directory}") from None
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def boot_path(directory: Path, number: int) -> Path:

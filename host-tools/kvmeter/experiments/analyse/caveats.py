@@ -58,9 +58,9 @@ def incompleteness(summary: Summary) -> str | None:
 
 def doubts(summary: Summary) -> list[str]:
     """Where the run may not have measured what it was meant to."""
-    advice = {True: ".", False: ". A level can state what the guest must show, with expect."}
-    found = dict.fromkeys(change.doubt for change in summary.changes)
-    return [doubt.text + advice[doubt.is_certain] for doubt in found if doubt] + [
+    advice = "A level can state what the guest must show, with expect."
+    found = dict.fromkeys(change.doubt for change in summary.changes if change.doubt)
+    return [f"{each.text}." if each.is_certain else f"{each.text}. {advice}" for each in found] + [
         f"The length of a run of {workload} does not follow its work: it took no longer when it "
         "had to share its CPU. If it runs for a fixed time, a slower guest looks the same or "
         "better. Take its operations from its output, with operations_pattern."

@@ -57,9 +57,8 @@ class FigureChange:
     def outcome(self) -> Outcome:
         change = self.difference
         if abs(change.value) <= self.allowance:
-            return (
-                Outcome.INCONCLUSIVE if (change.high or 0) > self.allowance else Outcome.UNCHANGED
-            )
+            may_exceed = (change.high or 0) > self.allowance
+            return Outcome.INCONCLUSIVE if may_exceed else Outcome.UNCHANGED
         if not self.confirmed or (self.p_value or 0) >= ALPHA:
             return Outcome.INCONCLUSIVE
         return Outcome.REGRESSION if change.value > 0 else Outcome.IMPROVEMENT
@@ -214,7 +213,7 @@ def compare(
             experiments.append(compared)
             missing += gaps
         else:
-            missing.append(f"{name}: {_SIDES[name in old]} has no run of it")
+            missing.append(f"{name}: {_SIDES[1 if name in old else 0]} has no run of it")
     if not any(each.checks for each in experiments):
         cause = missing[0] if missing else "neither side has a measurement"
         raise KvmeterError(f"nothing can be compared ({cause}): give two whole runs")

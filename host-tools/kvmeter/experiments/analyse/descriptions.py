@@ -58,8 +58,7 @@ def _state(boot: Boot) -> dict[str, str]:
 def doubt_about(factor: str, before: Boot, after: Boot) -> Doubt | None:
     """The two boots differ only in their level of `factor`."""
     for boot in (after, before):
-        is_guest = "host.kernel" in boot.observed
-        if is_guest and (untaken := untaken_argument(boot.observed)):
+        if boot.is_guest and (untaken := untaken_argument(boot.observed)):
             return Doubt(f"At {settings({factor: boot.levels[factor]})} the guest {untaken}", True)
     if "command_line" not in after.observed or _state(before) != _state(after):
         return None

@@ -81,11 +81,9 @@ def _clauses(summary: Summary, found: Change | Slope, detailed: bool) -> list[st
     writes = [metric for metric in counts if metric in (metrics.CR3_WRITES, metrics.FLUSH)]
     if detailed and writes and (estimate := found.difference(ESTIMATE)):
         counts[writes[-1]] += f" (an estimated {estimate:+,.0f} ns)"
-    ticks = [
-        _ticks_clause(summary, effect) + (_ticks_detail(summary, effect) if detailed else "")
-        for effect in [found.effect]
-        if effect
-    ]
+    ticks = [_ticks_clause(summary, found.effect)] if found.effect else []
+    if found.effect and detailed:
+        ticks[0] += _ticks_detail(summary, found.effect)
     clauses = [*counts.values(), *ticks] if summary.path_length else [*ticks, *counts.values()]
     is_counted = any(found.difference(metric) is not None for metric in metrics.BURDENS)
     return clauses or ["changes no count" if is_counted else "is not yet measured"]

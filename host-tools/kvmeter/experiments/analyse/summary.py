@@ -30,6 +30,8 @@ class Change:
     before: Cell
     after: Cell
     doubt: Doubt | None = None
+    # Whether the run could not have shown a difference, so that finding none proves nothing.
+    is_blind: bool = False
     # By timed metric.
     effects: dict[str, Effect] = field(default_factory=dict)
 
@@ -174,7 +176,7 @@ def _without(levels: Levels, factor: str) -> Levels:
     return {name: level for name, level in levels.items() if name != factor}
 
 
-def _changes(result: Result, cells: Sequence[Cell]) -> Iterator[Change]:
+def _changes(result: Result, cells: Sequence[Cell], fixed_time: list[str]) -> Iterator[Change]:
     design, known = result.plan.design, by_key(cells)
     # Boots are held against others of the same purpose, since those ran on the same host.
     boots = {(b.purpose, frozenset(b.levels.items())): b for b in result.boots}
@@ -191,7 +193,8 @@ def _changes(result: Result, cells: Sequence[Cell]) -> Iterator[Change]:
             for workload in design.workloads:
                 before, after = (known.get(key_of(each, workload)) for each in (baseline, levels))
                 if before and after:
-                    yield Change(factor, before, after, doubt)
+                    is_blind = bool(doubt) or workload in fixed_time
+                    yield Change(factor, before, after, doubt, is_blind)
 
 
 def _fixed_time(result: Result) -> list[str]:
@@ -230,8 +233,8 @@ def summarize(result: Result, costs: UnitCosts = PUBLISHED) -> Summary:
     """The family of Holm's correction is every timed effect and slope of the one experiment."""
     design = check(result, f"the result of {result.plan.design.name}").plan.design
     cells = cells_of(result, costs=costs if design.estimate else None)
-    changes, lines = list(_changes(result, cells)), list(_lines(design, cells))
     fixed_time = _fixed_time(result)
+    changes, lines = list(_changes(result, cells, fixed_time)), list(_lines(design, cells))
     fits = {i: fit for i, line in enumerate(lines) if (fit := _fit(line, design.margin))}
     family = {("slope", index): pairs for index, (pairs, _) in fits.items()}
     for index, change in enumerate(changes):
@@ -240,16 +243,10 @@ def summarize(result: Result, costs: UnitCosts = PUBLISHED) -> Summary:
                 family[metric, index] = Pairs(values[0], values[1], design.margin)
     for (metric, index), effect in judge(family).items():
         if metric == "slope":
-            lines[index] = Slope(lines[index].factor, lines[index].cells, effect, fits[index][1])
+            lines[index] = replace(lines[index], effect=effect, departures=fits[index][1])
+        elif changes[index].is_blind and effect.verdict is Verdict.EQUIVALENT:
+            changes[index].effects[metric] = replace(effect, verdict=Verdict.INCONCLUSIVE)
         else:
-            change = changes[index]
-            # Finding no difference proves nothing if the run could not have shown one.
-            is_blind = change.doubt or change.workload in fixed_time
-            if is_blind and effect.verdict is Verdict.EQUIVALENT:
-                effect = replace(effect, verdict=Verdict.INCONCLUSIVE)
-            change.effects[metric] = effect
-    estimated = any(cell.by_block(metrics.ESTIMATE) for cell in cells)
-    controls = judge_controls(result, cells)
-    return Summary(
-        result, cells, changes, lines, controls, costs if estimated else None, fixed_time
-    )
+            changes[index].effects[metric] = effect
+    used = costs if any(cell.by_block(metrics.ESTIMATE) for cell in cells) else None
+    return Summary(result, cells, changes, lines, judge_controls(result, cells), used, fixed_time)

@@ -87,8 +87,7 @@ def _verdict(summary: Summary, change: Change, metric: str) -> str:
     effect = change.effects.get(metric)
     if not effect or not effect.verdict:
         return ABSENT
-    is_blind = change.doubt or change.workload in summary.fixed_time
-    doubted = is_blind or summary.is_doubted(change.workload)
+    doubted = change.is_blind or summary.is_doubted(change.workload)
     return f"{effect.verdict} (!)" if doubted else effect.verdict
 
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from itertools import groupby
 
+from kvmeter.errors import KvmeterError
 from kvmeter.experiments.define.definition import Experiment
 from kvmeter.experiments.run.placement import HostPlan
 from kvmeter.experiments.run.schedule import BootSlots
@@ -60,7 +61,11 @@ def run_boots(
 
     def measure_and_report(slots: BootSlots, keeper: HostKeeper) -> None:
         nonlocal reported
-        measure(slots, keeper)
+        try:
+            measure(slots, keeper)
+        except KvmeterError as error:
+            place = f"{experiment.design.name}, {slots[0].description}"
+            raise KvmeterError(f"{place}: {error}", error.evidence) from error
         ends.append(now := time.monotonic())
         if len(ends) < len(boots) and now - reported >= _PROGRESS_SECONDS:
             reported = now

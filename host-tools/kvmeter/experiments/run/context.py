@@ -27,7 +27,7 @@ def _hashes(paths: Iterable[Path]) -> str:
 
 
 def gather_context(experiment: Experiment, hosts: HostPlan, keeper: HostKeeper) -> dict[str, str]:
-    placed = [(experiment.setup(levels), host) for levels, host in hosts.counting + hosts.timing]
+    placed = [(experiment.setup(levels), host) for levels, host in hosts.placed]
     guests = [setup for setup, _ in placed if not setup.on_host]
     stack = placed[0][1].stack
     context = {

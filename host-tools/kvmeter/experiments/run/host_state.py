@@ -24,9 +24,8 @@ def host_iret_obstacle(workspace: Workspace) -> str | None:
         return "its kernel lacks guest-tests/kernel-patches"
     if "fred" in observed["flags"].split():
         return "it uses FRED"
-    return (
-        workspace.shell(f"[ -w {_FORCE_IRET} ] || echo only root can switch that").strip() or None
-    )
+    is_locked = workspace.host.run(["test", "-w", _FORCE_IRET]).status
+    return "only root can switch that" if is_locked else None
 
 
 @contextmanager

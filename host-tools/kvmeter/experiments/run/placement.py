@@ -20,11 +20,19 @@ from kvmeter.vm.spec import SKIP_TRACE_NAMES
 Placed = list[tuple[Levels, HostChoice]]
 
 
+class NothingToRunError(KvmeterError):
+    """Every configuration of an experiment is skipped."""
+
+
 @dataclass(frozen=True)
 class HostPlan:
     counting: Placed
     timing: Placed
     skipped: tuple[Skipped, ...]
+
+    @property
+    def placed(self) -> Placed:
+        return self.counting + self.timing
 
     def host_of(self, slot: Slot) -> HostChoice:
         placed = self.counting if slot.purpose == "count" else self.timing
@@ -120,7 +128,3 @@ def plan_hosts(experiment: Experiment, choice: HostChoice, keeper: HostKeeper) -
     if not counting and not timing:
         raise NothingToRunError(f"no part of {experiment.design.name} can run: {skipped[0].reason}")
     return HostPlan(counting, timing, tuple(skipped))
-
-
-class NothingToRunError(KvmeterError):
-    pass

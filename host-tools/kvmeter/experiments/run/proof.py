@@ -13,11 +13,8 @@ _MAX_LINES = 200
 
 def parse_observed(output: str) -> Observed:
     """Read what describe-system has printed."""
-    return dict(
-        re.findall(rf"^kvmeter-observed: ({OBSERVED_NAME})=(.{{0,4096}})$", output, re.M)[
-            :_MAX_LINES
-        ]
-    )
+    pairs = re.findall(rf"^kvmeter-observed: ({OBSERVED_NAME})=(.{{0,4096}})$", output, re.M)
+    return dict(pairs[:_MAX_LINES])
 
 
 def _value(observed: Observed, name: str) -> str | None:

@@ -1,13 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Run an experiment into a result directory, or continue one."""
 
-import fcntl
 import math
-import os
 import secrets
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -50,45 +45,9 @@ class RunOptions:
     def __post_init__(self) -> None:
         if self.quick and self.blocks:
             raise KvmeterError("--quick is one block: drop it, or drop --blocks")
-        if self.resume and not (self.out and has_files(self.out)):
+        if self.resume and not (self.out and store.has_files(self.out)):
             place = f"{self.out} holds none" if self.out else "name its directory with --out"
             raise KvmeterError(f"--resume goes on with a run: {place}")
-
-
-def has_files(directory: Path) -> bool:
-    return directory.is_dir() and any(not p.name.endswith(".partial") for p in directory.iterdir())
-
-
-def check_directory(directory: Path, resume: bool) -> None:
-    path = directory.absolute()
-    existing = next(each for each in (path, *path.parents) if each.exists() or each.is_symlink())
-    if not existing.is_dir():
-        raise KvmeterError(f"{existing} is not a directory: give another --out")
-    try:
-        with tempfile.TemporaryFile(buffering=0, dir=existing) as trial:
-            trial.write(b"There is room.")
-    except OSError as error:
-        raise KvmeterError(
-            f"cannot write to {directory}: {error.strerror}; give another --out"
-        ) from None
-    if has_files(directory) and not resume:
-        raise KvmeterError(
-            f"{directory} is not empty: give another --out, or go on with its run by --resume"
-        )
-
-
-@contextmanager
-def _held(directory: Path) -> Iterator[None]:
-    directory.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise KvmeterError(f"another run is writing to {directory}") from None
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _check_same(directory: Path, stored: Plan, now: Plan) -> None:
@@ -120,7 +79,7 @@ def _check_room(experiment: Experiment, initrd_bytes: int) -> None:
 
 def _initrd(experiment: Experiment, hosts: HostPlan) -> bytes:
     """It is empty if no guest is to run."""
-    guests = [host for x, host in hosts.counting + hosts.timing if not experiment.setup(x).on_host]
+    guests = [host for x, host in hosts.placed if not experiment.setup(x).on_host]
     if not guests:
         return b""
     for host in guests:
@@ -161,62 +120,42 @@ def _group_slots(
     counts = [slot for slot in slots if slot.purpose == "count"]
     boots: list[BootSlots] = []
     for slot in (slot for slot in slots if slot.purpose == "time"):
-        host = hosts.host_of(slot)
+        host, same = hosts.host_of(slot), []
         # The user's own kernel may lack the serial port over which the guest is told to go on.
-        can_share = quick and host.kind.emulator and not experiment.setup(slot.levels).kernel
-        patched = host.with_kvm(host.kvm.variant or "patched")
-        same = [
-            c
-            for c in counts
-            if can_share and (c.levels, hosts.host_of(c)) == (slot.levels, patched)
-        ]
+        if quick and host.kind.emulator and not experiment.setup(slot.levels).kernel:
+            patched = host.with_kvm(host.kvm.variant or "patched")
+            same = [c for c in counts if (c.levels, hosts.host_of(c)) == (slot.levels, patched)]
         counts = [count for count in counts if count not in same]
         boots.append((slot, *same))
     return [*((count,) for count in counts), *boots]
 
 
-def _run_and_store(
-    experiment: Experiment,
-    boots: list[BootSlots],
-    hosts: HostPlan,
-    initrd: Path,
-    directory: Path,
-    seconds: float,
-) -> None:
-    def boot(slots: BootSlots, keeper: HostKeeper) -> None:
-        try:
-            measured = measure(experiment, slots, hosts.host_of(slots[0]), keeper, initrd, seconds)
-        except KvmeterError as error:
-            place = f"{experiment.design.name}, {slots[0].description}"
-            raise KvmeterError(f"{place}: {error}", error.evidence) from error
-        for each in measured:
-            store.write_boot(directory, each)
-
-    run_boots(experiment, boots, hosts, boot)
-
-
 def run_experiment(
     experiment: Experiment, choice: HostChoice, directory: Path, options: RunOptions
 ) -> Result:
-    check_directory(directory, options.resume)
-    stored = store.read_result(directory).plan if has_files(directory) else None
+    store.check_directory(directory, options.resume)
+    stored = store.read_result(directory).plan if store.has_files(directory) else None
     with HostKeeper() as keeper:
         hosts = plan_hosts(experiment, choice, keeper)
         initrd = _initrd(experiment, hosts)
         plan, slots = _plan(experiment, hosts, keeper, options, stored)
-    with _held(directory), scratch_directory() as scratch:
+    with store.held(directory), scratch_directory() as scratch:
         if stored:
             _check_same(directory, stored, plan)
         else:
-            check_directory(directory, resume=False)
+            store.check_directory(directory, resume=False)
             store.write_plan(directory, plan)
             (directory / "experiment.toml").write_text(experiment.text, encoding="utf-8")
         (scratch / "initrd").write_bytes(initrd)
         done = {boot.number for boot in read_sound(directory).boots}
-        left = _group_slots(
-            experiment, [s for s in slots if s.number not in done], hosts, plan.quick
-        )
-        _run_and_store(experiment, left, hosts, scratch / "initrd", directory, options.timeout)
+        left = [slot for slot in slots if slot.number not in done]
+
+        def boot(slots: BootSlots, keeper: HostKeeper) -> None:
+            host, file = hosts.host_of(slots[0]), scratch / "initrd"
+            for each in measure(experiment, slots, host, keeper, file, options.timeout):
+                store.write_boot(directory, each)
+
+        run_boots(experiment, _group_slots(experiment, left, hosts, plan.quick), hosts, boot)
     return read_sound(directory)
 
 
