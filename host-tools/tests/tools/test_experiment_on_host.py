@@ -100,6 +100,15 @@ def test_this_machine_gets_no_file_and_no_more_cpus(tmp_path):
     assert not (tmp_path / "placed").exists()
 
 
+def test_a_level_may_expect_something_of_a_file_on_this_machine(tmp_path):
+    levels = 'os = { a.expect."/proc/version" = "Linux", b.expect."/proc/version" = "Hurd" }\n'
+    own = f'{levels}[workload.w]\ncommand = "true"\n'
+    assert kvmeter(*on_host(tmp_path, ["w"], own), "--quick").returncode == 0
+    result = read_result(tmp_path / "out")
+    assert [boot.levels["os"] for boot in result.boots] == ["a"]
+    assert "lacks 'Hurd'" in result.plan.skipped[0].reason
+
+
 def test_resuming_repeats_a_damaged_boot(tmp_path):
     arguments = on_host(tmp_path, ["w"], '[workload.w]\ncommand = "true"\n')
     assert kvmeter(*arguments, "--quick").returncode == 0

@@ -80,6 +80,7 @@ def test_a_file_as_people_save_it(text, encoding):
         ("\n\n", "\nformat = 2\n", 2, "upgrade"),
         ("\n\n", "\nmargin = 5\n", 2, "0.01 for 1%"),
         ("\n\n", '\nslope = "pti"\n', 2, "whole numbers"),
+        ("\n\n[factors]", '\nslope = "n"\n[factors]\nn = { 1 = {}, 01 = {} }', 2, "different"),
         ("\n\n", '\nskip = [{ pti = "maybe" }]\n', 2, "unknown level"),
         ('"on"]', '"on"]\nextra_cr3_writes = [0, -1]', 5, "from 0 to 64"),
         ('"on"]', '"on"]\nvalue = { a = {}, b = {} }', 5, "the results use"),

@@ -273,6 +273,19 @@ def test_out_is_checked_before_anything_is_built(tmp_path, monkeypatch, out):
     assert len(done.stderr.splitlines()) == 1
 
 
+def test_unlike_kernels_are_named_however_the_side_is_spelled():
+    def on_its_side(boot):
+        is_guest = boot.levels["Side"] == "guest"
+        samples = tuple(s if is_guest else replace(s, counters={}) for s in boot.samples)
+        return replace(boot, samples=samples, observed={"kernel": "6.12" if is_guest else "6.1"})
+
+    sides = ({"Side": "host"}, {"Side": "guest"})
+    design = replace(DEFENCE, factors=(Factor("Side", ("host", "guest")),), configurations=sides)
+    result = make_result(design, counted_on=None, blocks=1)
+    warnings = as_json(replace(result, boots=tuple(map(on_its_side, result.boots))))["warnings"]
+    assert any("The host ran Linux 6.1 and the guest 6.12" in each for each in warnings)
+
+
 def test_a_page_that_cannot_be_written_leaves_the_old_one(tmp_path, monkeypatch):
     def full_disk(_descriptor):
         raise OSError(28, "No space left on device")

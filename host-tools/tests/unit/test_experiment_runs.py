@@ -5,6 +5,7 @@ import json
 import os
 import threading
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,9 @@ from kvmeter.experiments.define import factors, workloads
 from kvmeter.experiments.define.definition import load_experiment
 from kvmeter.experiments.run import payload
 from kvmeter.experiments.run.boots import run_boots
-from kvmeter.experiments.run.placement import HostPlan
+from kvmeter.experiments.run.placement import HostPlan, plan_hosts
 from kvmeter.experiments.run.proof import mismatch
+from kvmeter.experiments.run.runner import _group_slots
 from kvmeter.experiments.run.schedule import schedule
 from kvmeter.experiments.store import read_result
 from kvmeter.hosts.choose import HostChoice
@@ -79,6 +81,18 @@ def test_a_failure_in_either_lab_fails_the_run(monkeypatch):
 
     with pytest.raises(KvmeterError, match="second lab"):
         share_out(measure, monkeypatch)
+
+
+@pytest.mark.parametrize(("count", "starts"), [(32, 2), (33, 4)])
+def test_a_quick_run_marks_no_more_regions_than_qemu_keeps(count, starts):
+    experiment = replace(
+        load_experiment("trampoline"), workloads=(workloads.BUILT_IN["pipe"],) * count
+    )
+    hosts = plan_hosts(experiment, HostChoice(host="intel"), keeper=None)
+    levels = experiment.design.configurations
+    assert (
+        len(_group_slots(experiment, schedule(levels, levels, 1, 1, False), hosts, True)) == starts
+    )
 
 
 @pytest.mark.parametrize("emulated", [True, False])

@@ -69,12 +69,8 @@ def doubts(summary: Summary) -> list[str]:
 
 
 def _different_kernels(summary: Summary) -> list[str]:
-    kernels = {
-        boot.levels.get("side"): boot.observed.get("kernel")
-        for boot in summary.result.boots
-        if boot.unit
-    }
-    host, guest = kernels.get("host"), kernels.get("guest")
+    kernels = {b.is_guest: b.observed.get("kernel") for b in summary.result.boots if b.unit}
+    host, guest = kernels.get(False), kernels.get(True)
     if not host or not guest or host == guest:
         return []
     return [f"The host ran Linux {host} and the guest {guest}, so more than the side differs."]

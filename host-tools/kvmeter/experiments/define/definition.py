@@ -62,6 +62,12 @@ class Experiment:
         return dict(file for each in self.workloads for file in each.files)
 
     @property
+    def expected_files(self) -> list[str]:
+        """All configurations show each file that any expects something of, so they compare."""
+        names = {name for setup in self.every_setup for name, _ in setup.expected_texts}
+        return sorted(name for name in names if name.startswith("/"))
+
+    @property
     def most_vcpus(self) -> int:
         return max(setup.vcpus or 1 for setup in self.every_setup)
 
@@ -199,8 +205,9 @@ def _slope(root: Node, setups: dict[str, dict[str, Setup]]) -> str | None:
         return None
     node = root.required("slope")
     levels = setups[node.one_of("factor", setups)]
-    if not all(re.fullmatch(r"\d{1,12}", level, re.ASCII) for level in levels):
-        raise node.error(f"the levels of {node.value} must be whole numbers")
+    steps = {int(level) for level in levels if re.fullmatch(r"\d{1,12}", level, re.ASCII)}
+    if len(steps) < len(levels):
+        raise node.error(f"the levels of {node.value} must be different whole numbers")
     return str(node.value)
 
 

@@ -50,11 +50,8 @@ _EVIDENCE_LINES = 15
 
 
 def _opening(experiment: Experiment) -> str:
-    """Every configuration shows the files that any expects something of, so that they compare."""
-    names = {name for setup in experiment.every_setup for name, _ in setup.expected_texts}
-    files = sorted(name for name in names if name.startswith("/"))
     setups = payload.setup_script(experiment.workloads)
-    return f"set -e\n{setups}{shlex.join(['describe-system', *files])}\n"
+    return f"set -e\n{setups}{shlex.join(['describe-system', *experiment.expected_files])}\n"
 
 
 def _parameter_files(experiment: Experiment) -> list[str]:

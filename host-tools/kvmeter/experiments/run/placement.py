@@ -80,7 +80,9 @@ def _guest_only_level(experiment: Experiment, levels: Levels) -> str | None:
     return None
 
 
-def _timing_obstacle(host: HostChoice, setup: Setup, keeper: HostKeeper) -> str | None:
+def _timing_obstacle(
+    host: HostChoice, setup: Setup, files: list[str], keeper: HostKeeper
+) -> str | None:
     where = host.info.description
     if not host.info.tick_unit:
         twin = host.kind.clocked_twin
@@ -95,7 +97,7 @@ def _timing_obstacle(host: HostChoice, setup: Setup, keeper: HostKeeper) -> str 
         return None
     if setup.host_iret and (obstacle := host_iret_obstacle(keeper.at(host))):
         return f"{where} cannot return by IRET: {obstacle}"
-    if setup.on_host and (difference := mismatch(setup, describe(keeper.at(host)))):
+    if setup.on_host and (difference := mismatch(setup, describe(keeper.at(host), files))):
         return f"{where} is not set up for it: {difference}"
     return None
 
@@ -109,11 +111,11 @@ def plan_hosts(experiment: Experiment, choice: HostChoice, keeper: HostKeeper) -
         choice = replace(
             choice, switches=choice.kind.is_booted and choice.stack.linux == GUEST_LINUX
         )
-    counting, timing, skipped = [], [], []
+    counting, timing, skipped, files = [], [], [], experiment.expected_files
     for levels, setup in setups:
         host = _timing_host(choice, setup)
         obstacle = _guest_only_level(experiment, levels) if setup.on_host else None
-        if not (obstacle := obstacle or _timing_obstacle(host, setup, keeper)):
+        if not (obstacle := obstacle or _timing_obstacle(host, setup, files, keeper)):
             timing.append((levels, host))
         counter = (
             None if setup.on_host or choice.guest_obstacle() else _counting_host(choice, setup)

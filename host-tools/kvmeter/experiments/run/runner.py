@@ -27,6 +27,8 @@ DEFAULT_BLOCKS = 10
 BOOT_SECONDS = 600.0
 # What a guest's kernel keeps of its memory.
 _KERNEL_MIB = 32
+# QEMU keeps this many regions, and a guest marks one each time that it runs a workload.
+_MOST_REGIONS = 64
 
 
 @dataclass(frozen=True)
@@ -118,11 +120,12 @@ def _group_slots(
 ) -> list[BootSlots]:
     """In a lab, a quick run saves half of its boots: a guest is timed first, and then counted."""
     counts = [slot for slot in slots if slot.purpose == "count"]
+    can_share = quick and 2 * len(experiment.workloads) <= _MOST_REGIONS
     boots: list[BootSlots] = []
     for slot in (slot for slot in slots if slot.purpose == "time"):
         host, same = hosts.host_of(slot), []
         # The user's own kernel may lack the serial port over which the guest is told to go on.
-        if quick and host.kind.emulator and not experiment.setup(slot.levels).kernel:
+        if can_share and host.kind.emulator and not experiment.setup(slot.levels).kernel:
             patched = host.with_kvm(host.kvm.variant or "patched")
             same = [c for c in counts if (c.levels, hosts.host_of(c)) == (slot.levels, patched)]
         counts = [count for count in counts if count not in same]
