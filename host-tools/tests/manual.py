@@ -85,7 +85,7 @@ class Desk:
         files["on-named.txt"] = files["on-host.txt"].replace(b" smep", b"")
         own = re.search(r"```toml\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.S)
         files |= {"mine.toml": own[1].encode(), "kvm-unit-tests/x86/unittests.cfg": _SUITE}
-        files["preempt.config"] = b"CONFIG_PREEMPT=y\n"
+        files["mine.config"] = b"CONFIG_KVM_PROVE_MMU=y\n"
         files["disk.img"] = bytes(4 << 20)
         files |= {f"bin/{name}": f"#!/bin/sh\n{job}\n".encode() for name, job in _STAND_INS.items()}
         write_changed(directory, files)

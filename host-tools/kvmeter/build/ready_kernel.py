@@ -78,10 +78,10 @@ class ReadyKernel:
         out = product("modules", content_key(files), lambda d: write_changed(d, files), True)
         return [out / name for name in files]
 
-    def own_module(self, sources: Path) -> Path | None:
-        """One of ours. None if there is nothing to build it against."""
+    def own_module(self, sources: Path) -> Path:
+        """One of ours, built against this kernel's headers."""
         if not (tree := self._build_tree):
-            return None
+            raise KvmeterError(f"{self.modules} is no build tree, and has no link to one")
         key = content_key(self.image.read_bytes(), (tree / "Module.symvers").read_bytes())
         kernel = HeadersOnly(Source(tree, self.release, key), tree, key, transient=True)
         return build_module(kernel, sources)

@@ -46,7 +46,9 @@ def save(path: Path, entries: dict[str, str]) -> None:
 
 def digest(path: Path) -> str:
     if path.is_symlink():
-        return content_key("link", str(path.readlink()))
+        # The file that it points to may be outside the tree, where nothing else sees an edit.
+        target = digest(path.resolve()) if path.is_file() else ""
+        return content_key(str(path.readlink()), target)
     # hashlib.file_digest takes twice as long over many small files.
     content = hashlib.sha256()
     with path.open("rb", buffering=0) as file:
@@ -80,7 +82,8 @@ def scan(tree: Path, digests: dict[str, str]) -> Manifest:
     digests.clear()
     for name, status in _walk(str(tree.resolve()), "", str(cache_root().resolve())):
         signature = _signature(name, status)
-        manifest[name] = digests[signature] = known.get(signature) or digest(tree / name)
+        earlier = None if stat.S_ISLNK(status.st_mode) else known.get(signature)
+        manifest[name] = digests[signature] = earlier or digest(tree / name)
     return manifest
 
 

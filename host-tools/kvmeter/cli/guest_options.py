@@ -54,6 +54,9 @@ def _guest(
         raise KvmeterError(
             f"{'--trap' if traps else '--timing'} needs the patched KVM: drop --kvm stock"
         )
+    if (traps or timing) and choice.patch_obstacle:
+        # Or a lab would first be built without the patches.
+        choice = choice.with_kvm("patched")
     if image is None and not disk:
         raise KvmeterError("nothing to boot: give an IMAGE, or a --disk with a boot loader")
     if not disk and (disk_bus or write_disk):

@@ -74,10 +74,10 @@ def ready_lab(stack: Stack, kind: str, kernel: ReadyKernel) -> LabSpec:
     *needed, vendor = kernel.lab_modules(KINDS[kind].kvm_files[1])
     needed = [module for module in needed if module.name not in MODULES]
     if KINDS[kind].emulator == "bochs":
-        if heartbeat := kernel.own_module(_HEARTBEAT):
-            needed.append(heartbeat)
-        else:
-            log.warning("Without this kernel's headers, a guest that spins can hang the Intel lab")
+        try:
+            needed.append(kernel.own_module(_HEARTBEAT))
+        except KvmeterError as error:
+            log.warning("A guest that spins can hang this lab, which has no heartbeat: %s", error)
     return LabSpec(
         kind,
         kernel.image,

@@ -145,6 +145,14 @@ def test_a_file_that_changes_while_it_is_copied_spoils_nothing(tree, monkeypatch
     assert read_tree(source_of(tree).tree) == TOY
 
 
+def test_an_edit_behind_a_link_is_noticed(tree, tmp_path):
+    (tree / "linked.c").symlink_to(tmp_path / "outside.c")
+    (tmp_path / "outside.c").write_text("1")
+    first = source_of(tree)
+    (tmp_path / "outside.c").write_text("2")
+    assert source_of(tree).key != first.key
+
+
 def test_git_and_the_products_of_a_build_are_left_out(tree, monkeypatch):
     monkeypatch.setenv("KVMETER_CACHE", str(tree / "cache"))
     first = source_of(tree)
@@ -180,6 +188,7 @@ def test_a_tarball_tells_its_version(tree, tmp_path):
         ((5, 15), [], "5.15.0; a lab needs 6.1 or later"),
         ((6, 6), ["--linux=6.12"], "not 6.12: drop --linux"),
         ((6, 6), ["--kvm=patched"], "the patches are for Linux 6.12 and 7.3, not 6.6"),
+        ((6, 6), ["--trap=cr3"], "needs the patched KVM, but the patches are for"),
     ],
 )
 def test_what_a_tree_cannot_do_is_refused_before_it_is_built(tree, version, options, cause):
