@@ -27,7 +27,7 @@ LAB_MIB = 512
 AUTO = "auto"
 # x86 Linux takes a command line of 2,048 bytes, and our own arguments need some of them.
 _MAX_APPEND_BYTES = 1500
-_ONLY_WITH_PATCHES = "exits by reason, regions and bench's exits, traps, and timing"
+_ONLY_WITH_PATCHES = "exits by reason, their times, and CR3, INVPCID and INVLPG counts"
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import tarfile
+from unittest.mock import MagicMock
 
 import pytest
 from kvmeter.build import snapshots
@@ -16,7 +17,10 @@ from kvmeter.build.sources import LINUX, pristine_source, series_of_tree
 from kvmeter.build.stack import Stack
 from kvmeter.build.steps import Step
 from kvmeter.errors import KvmeterError
+from kvmeter.experiments.define.definition import load_experiment
+from kvmeter.experiments.run.placement import plan_hosts
 from kvmeter.hosts.choose import HostChoice
+from kvmeter.hosts.keeper import HostKeeper
 from support import assert_refused, kvmeter_as_typed
 
 
@@ -204,3 +208,25 @@ def test_a_lab_brings_the_patches_only_if_they_are_wanted_and_apply(tree):
     assert ours.carries_patches
     assert ours.with_kvm("stock").carries_patches
     assert not theirs.carries_patches
+
+
+def test_an_experiment_is_timed_but_not_counted_without_the_patches(tree):
+    experiment, choice = (
+        load_experiment("pti"),
+        HostChoice(Stack("6.6", linux_source=tree), "intel"),
+    )
+    plan = plan_hosts(experiment, choice, keeper=None)
+    assert (plan.counting, len(plan.timing)) == ([], len(experiment.design.configurations))
+    assert {each.reason for each in plan.skipped} == {
+        "timed, but not counted: the patches are for Linux 6.12 and 7.3, not 6.6"
+    }
+
+
+def test_a_lab_that_was_booted_without_the_patches_is_not_asked_for_them(monkeypatch):
+    bring_up = MagicMock()
+    monkeypatch.setattr("kvmeter.hosts.keeper.bring_up", bring_up)
+    choice = HostChoice(host="amd").with_debian_kernel("6.12")
+    with HostKeeper() as keeper:
+        for variant in ("stock", "stock", "patched", "stock", "patched"):
+            keeper.at(choice.with_kvm(variant))
+    assert [call.args[0].kvm.variant for call in bring_up.call_args_list] == ["stock", "patched"]
