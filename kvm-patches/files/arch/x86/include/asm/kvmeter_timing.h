@@ -57,7 +57,7 @@ struct kvmeter_timing_state {
 	u64 away_since_ns;
 	/* The task's sched_info.run_delay when it went away. */
 	u64 run_delay;
-	/* When it was first kicked since then, or 0.  Other tasks write this. */
+	/* When it was last kicked since then, or 0.  Other tasks write this. */
 	u64 kicked_ns;
 };
 

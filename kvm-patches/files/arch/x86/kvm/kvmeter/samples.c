@@ -12,6 +12,7 @@
 #include <linux/prandom.h>
 #include <linux/random.h>
 #include <linux/timekeeping.h>
+#include <linux/vmalloc.h>
 
 #include <asm/kvmeter_sample.h>
 
@@ -154,13 +155,13 @@ static void take_sample(struct kvm_vcpu *vcpu, struct kvmeter_sampler *sampler,
 
 	/* Pairs with the release in samples_read(). */
 	if (sampler->head - smp_load_acquire(&sampler->tail) == NR_SAMPLES) {
-		sampler->lost++;
+		WRITE_ONCE(sampler->lost, sampler->lost + 1);
 		return;
 	}
 
 	memset(sample, 0, offsetof(struct kvmeter_sample, stack));
 	reason = kvm_x86_call(kvmeter_last_exit)(vcpu, &sample->rip, &sample->cr3);
-	if (reason == KVMETER_REASON(entry_failed))
+	if (reason == KVMETER_NO_REASON || reason == KVMETER_REASON(entry_failed))
 		return;
 
 	memcpy(sample->reason, reason_names[reason], sizeof(sample->reason));
@@ -169,7 +170,6 @@ static void take_sample(struct kvm_vcpu *vcpu, struct kvmeter_sampler *sampler,
 	sample->rbp = vcpu->arch.regs[VCPU_REGS_RBP];
 	sample->cpl = kvm_x86_call(get_cpl)(vcpu);
 	sample->period = period;
-	sample->lost = sampler->lost;
 
 	if (is_guest_mode(vcpu)) {
 		sample->flags = KVMETER_SAMPLE_L2;
@@ -278,7 +278,7 @@ static int samples_open(struct inode *inode, struct file *file)
 	if (kvmeter_is_protected(vcpu->kvm))
 		return -EOPNOTSUPP;
 
-	sampler = kvzalloc(sizeof(*sampler), GFP_KERNEL_ACCOUNT);
+	sampler = __vmalloc(sizeof(*sampler), GFP_KERNEL_ACCOUNT | __GFP_ZERO);
 	if (!sampler)
 		return -ENOMEM;
 
@@ -287,7 +287,7 @@ static int samples_open(struct inode *inode, struct file *file)
 
 	r = attach(sampler, vcpu);
 	if (r) {
-		kvfree(sampler);
+		vfree(sampler);
 		return r;
 	}
 
@@ -313,6 +313,7 @@ static ssize_t samples_read(struct file *file, char __user *buffer, size_t size,
 {
 	struct kvmeter_sampler *sampler = file->private_data;
 	const size_t each = sizeof(*sampler->ring);
+	struct kvmeter_sample *sample;
 	size_t done = 0;
 	u32 head;
 
@@ -325,7 +326,9 @@ static ssize_t samples_read(struct file *file, char __user *buffer, size_t size,
 	head = smp_load_acquire(&sampler->head);
 
 	for (; sampler->tail != head && size - done >= each; done += each) {
-		if (copy_to_user(buffer + done, &sampler->ring[sampler->tail % NR_SAMPLES], each))
+		sample = &sampler->ring[sampler->tail % NR_SAMPLES];
+		sample->lost = READ_ONCE(sampler->lost);
+		if (copy_to_user(buffer + done, sample, each))
 			return done ?: -EFAULT;
 
 		/* Pairs with the acquire in take_sample(). */

@@ -101,7 +101,7 @@ static inline void kvmeter_end_halt(struct kvm_vcpu *vcpu)
 /* Call from any context, if a kick has found the vCPU asleep and woken it. */
 static inline void kvmeter_note_kick(struct kvm_vcpu *vcpu)
 {
-	if (kvmeter_is_timed(vcpu) && !READ_ONCE(vcpu->kvmeter_timing.kicked_ns))
+	if (kvmeter_is_timed(vcpu))
 		WRITE_ONCE(vcpu->kvmeter_timing.kicked_ns, ktime_get_mono_fast_ns());
 }
 

@@ -17,7 +17,7 @@ struct kvmeter_sample {
 	__u64 cr3;
 	/* How many exits this sample stands for. */
 	__u32 period;
-	/* How many samples before this one found the buffer full. */
+	/* How many samples had found the buffer full when this one was read. */
 	__u32 lost;
 	/* How many bytes of @stack could be read.  The rest are undefined. */
 	__u16 stack_size;
@@ -25,7 +25,7 @@ struct kvmeter_sample {
 	__u8 flags;
 	/* As in the name of its stat, and padded with NULs. */
 	char reason[20];
-	/* Whatever the guest has there, or NULs. */
+	/* Whatever the guest has there, or NULs.  It need not end in a NUL. */
 	char task_name[16];
 	/* From RSP upwards. */
 	__u8 stack[936];

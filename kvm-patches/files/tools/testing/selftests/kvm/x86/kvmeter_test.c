@@ -634,9 +634,7 @@ static void test_samples_file(void)
 	while (get_stat("exits") <= NR_BUFFERED)
 		run();
 	read_samples(fd, "cpuid");
-	run();
-	TEST_ASSERT_EQ(read_samples(fd, "io"), 1);
-	TEST_ASSERT(samples->lost, "A full buffer lost nothing");
+	TEST_ASSERT_EQ(samples->lost, get_stat("exits") - NR_BUFFERED);
 
 	/* The file may outlive its VM. */
 	destroy();
