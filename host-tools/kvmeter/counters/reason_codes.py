@@ -120,7 +120,8 @@ _AMD = f"""
     vmgexit 0x403=VMGEXIT
     entry_failed 0xffffffff=INVALID_GUEST_STATE
     other 0x2=READ_CR2 0x12=WRITE_CR2 0x70=PUSHF 0x71=POPF 0x75=SWINT 0x7e=FERR_FREEZE
-    other 0x88=ICEBP 0x8e=RDPRU
+    other 0x8e=RDPRU
+    exception 0x88=ICEBP
 """
 
 

@@ -158,9 +158,10 @@ def test_a_mask_blocks_migration_and_snapshots_until_it_is_lifted(lab):
 @in_labs("amd")
 def test_a_mask_that_does_not_stop_linux_names_the_switch_that_does(lab):
     # No lab has these features, so QEMU must claim them.
-    spec = guest_spec("features", cpu="host,+md-clear,+spec-ctrl,x-force-features=on")
+    spec = guest_spec("features", cpu="host,+md-clear,+spec-ctrl,+ibrs,x-force-features=on")
     with start_guest(lab, spec, paused=True) as guest:
-        for feature, switch in (("md-clear", "mds=off"), ("spec-ctrl", "spectre_v2=off")):
+        switches = {"md-clear": "mds=off", "spec-ctrl": "spectre_v2=off", "ibrs": "spectre_v2=off"}
+        for feature, switch in switches.items():
             control.set_mask(guest.qmp, [feature])
             assert (
                 f"boot it with {switch}" in control.query(guest.qmp)["cpuid-mask"]["warnings"][-1]

@@ -119,7 +119,7 @@ def test_a_test_fails_without_the_fix(stack, fix):
 
 
 def test_a_protected_guest_is_left_alone(stack):
-    """No lab can make one, so this KVM takes every VM for protected."""
+    """The labs' kernel cannot make one, so this KVM takes every VM for protected."""
     change = ("vm_type != KVM_X86_DEFAULT_VM", "vm_type == KVM_X86_DEFAULT_VM")
     modules = modules_from(stack.kernel, mutated(stack, "arch/x86/kvm/kvmeter/traps.c", *change))
     spec = replace(standard_lab(stack, "amd"), kvm_modules={"patched": modules})

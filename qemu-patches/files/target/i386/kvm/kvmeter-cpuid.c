@@ -260,6 +260,12 @@ int kvmeter_cpuid_init_vcpu(CPUState *cs, struct kvm_cpuid2 *table)
     VcpuCpuid *vcpu;
     Error *err = NULL;
 
+    /* Not every machine sees to that, and our arrays rely on it */
+    if (cs->cpu_index >= current_machine->smp.max_cpus) {
+        error_report("the machine has room for only %u vCPUs",
+                     current_machine->smp.max_cpus);
+        return -EINVAL;
+    }
     if (!vcpus && !init_machine(&cpuid, &err)) {
         error_report_err(err);
         return -EINVAL;

@@ -29,8 +29,8 @@ typedef struct Feature {
     "with mds=off tsx_async_abort=off mmio_stale_data=off " \
     "reg_file_data_sampling=off"
 #define EIBRS_PERSISTS \
-    "uses enhanced IBRS if the CPU has it; to stop that, boot it with " \
-    "spectre_v2=off"
+    "uses enhanced or automatic IBRS if the CPU has it; to stop that, boot " \
+    "it with spectre_v2=off"
 
 static const Feature features[] = {
     { "pcid", KVMETER_LEAF_1_ECX, 17, ENFORCED },
@@ -48,7 +48,8 @@ static const Feature features[] = {
     { "stibp", KVMETER_LEAF_7_EDX, 27, PROTECTION, "amd-stibp" },
     { "ssbd", KVMETER_LEAF_7_EDX, 31, PROTECTION, "amd-ssbd" },
     { "ibpb", KVMETER_LEAF_80000008_EBX, 12, PROTECTION, "spec-ctrl" },
-    { "ibrs", KVMETER_LEAF_80000008_EBX, 14, PROTECTION, "spec-ctrl" },
+    { "ibrs", KVMETER_LEAF_80000008_EBX, 14, PROTECTION, "spec-ctrl",
+      EIBRS_PERSISTS },
     { "amd-stibp", KVMETER_LEAF_80000008_EBX, 15, PROTECTION, "stibp" },
     { "amd-ssbd", KVMETER_LEAF_80000008_EBX, 24, PROTECTION, "ssbd" },
     { "virt-ssbd", KVMETER_LEAF_80000008_EBX, 25, PROTECTION, "amd-ssbd" },

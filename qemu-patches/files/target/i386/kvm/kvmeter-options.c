@@ -40,6 +40,7 @@ static bool parse_traps(KvmeterSettings *settings, const char *text,
     g_auto(GStrv) words = g_strsplit_set(text, KVMETER_LIST_SEPARATORS, -1);
 
     settings->has_traps = true;
+    g_clear_pointer(&settings->traps, qapi_free_KvmeterEventList);
     for (int i = 0; words[i] && strcmp(text, "none"); i++) {
         int event = qapi_enum_parse(&KvmeterEvent_lookup, words[i], -1, NULL);
 
@@ -60,6 +61,7 @@ static bool parse_vcpus(KvmeterSettings *settings, const char *text,
     uint32_t index;
 
     settings->has_vcpus = true;
+    g_clear_pointer(&settings->vcpus, qapi_free_uint32List);
     for (int i = 0; words[i]; i++) {
         if (!parse_number(words[i], &index, errp)) {
             return false;

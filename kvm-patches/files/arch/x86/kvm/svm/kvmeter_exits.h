@@ -47,6 +47,7 @@ static const struct kvmeter_code svm_kvmeter_codes[KVMETER_NR_CODES] = {
 	KVMETER_CODE(SVM_EXIT_CLGI, nested_insn),
 	KVMETER_CODE(SVM_EXIT_SKINIT, nested_insn),
 	KVMETER_CODE(SVM_EXIT_RDTSCP, rdtsc),
+	KVMETER_CODE(SVM_EXIT_ICEBP, exception),
 	KVMETER_CODE(SVM_EXIT_WBINVD, wbinvd),
 	KVMETER_CODE(SVM_EXIT_MONITOR, monitor),
 	KVMETER_CODE(SVM_EXIT_MWAIT, mwait),

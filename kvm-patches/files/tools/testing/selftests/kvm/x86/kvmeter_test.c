@@ -173,6 +173,18 @@ static void l1_guest(void *nested)
 	guest_rounds();
 }
 
+static void set_traps(uint32_t events, uint32_t budget)
+{
+	struct kvmeter_traps traps = { events, budget };
+
+	vcpu_device_attr_set(vcpu, KVMETER_TRAPS, 0, &traps);
+}
+
+static void set_timing(uint32_t on)
+{
+	vcpu_device_attr_set(vcpu, KVMETER_TIMING, 0, &on);
+}
+
 static void create(void *guest)
 {
 	struct kvm_sregs sregs;
@@ -181,6 +193,10 @@ static void create(void *guest)
 	vcpu_sregs_get(vcpu, &sregs);
 	sregs.cr4 |= X86_CR4_PCIDE;
 	vcpu_sregs_set(vcpu, &sregs);
+
+	/* KVM's module parameters may have turned these on. */
+	set_traps(0, 0);
+	set_timing(0);
 
 	stats_fd = vcpu_get_stats_fd(vcpu);
 	read_stats_header(stats_fd, &header);
@@ -225,18 +241,6 @@ static uint64_t get_stat(const char *name)
 			return sum_of_stat(get_stats_descriptor(descs, i, &header));
 	}
 	TEST_FAIL("No stat is called %s", name);
-}
-
-static void set_traps(uint32_t events, uint32_t budget)
-{
-	struct kvmeter_traps traps = { events, budget };
-
-	vcpu_device_attr_set(vcpu, KVMETER_TRAPS, 0, &traps);
-}
-
-static void set_timing(uint32_t on)
-{
-	vcpu_device_attr_set(vcpu, KVMETER_TIMING, 0, &on);
 }
 
 static void assert_rounds_counted(int rounds)
@@ -540,6 +544,17 @@ static int open_samples(void)
 	return open(path, O_RDWR);
 }
 
+/* It takes root and debugfs, and a kernel that is not in lockdown. */
+static bool can_sample(void)
+{
+	int fd;
+
+	create(guest_sampled);
+	fd = open_samples();
+	destroy();
+	return fd >= 0 && !close(fd);
+}
+
 static int start_sampling(int period)
 {
 	int fd = open_samples();
@@ -668,14 +683,14 @@ do {									\
 
 int main(void)
 {
-	bool debugfs = !geteuid() && !access(KVM_DEBUGFS, X_OK);
-	bool tdp, nested;
+	bool tdp, nested, sampling;
 
 	TEST_REQUIRE(kvm_has_cap(KVMETER_TRAPS));
 	TEST_REQUIRE(kvm_cpu_has(X86_FEATURE_PCID));
 	TEST_REQUIRE(kvm_cpu_has(X86_FEATURE_INVPCID));
 	tdp = kvm_is_tdp_enabled();
 	nested = kvm_cpu_has(X86_FEATURE_VMX) || kvm_cpu_has(X86_FEATURE_SVM);
+	sampling = can_sample();
 
 	ksft_print_header();
 	ksft_set_plan(15);
@@ -690,9 +705,9 @@ int main(void)
 	RUN_IF(tdp, test_invalidations_flush);
 	RUN_IF(tdp && nested, test_l2_is_never_trapped);
 	RUN_IF(tdp && nested, test_l2_exits);
-	RUN_IF(debugfs, test_sample_contents);
-	RUN_IF(debugfs, test_sample_intervals);
-	RUN_IF(debugfs, test_samples_file);
-	RUN_IF(debugfs && nested, test_l2_samples);
+	RUN_IF(sampling, test_sample_contents);
+	RUN_IF(sampling, test_sample_intervals);
+	RUN_IF(sampling, test_samples_file);
+	RUN_IF(sampling && nested, test_l2_samples);
 	ksft_finished();
 }
