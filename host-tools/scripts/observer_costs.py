@@ -11,7 +11,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from kvmeter.bench.entry_costs import EntryCost, entry_guest, measure
+from kvmeter.bench.entry_costs import entry_guest, measure
+from kvmeter.bench.results import EntryCost
 from kvmeter.build.programs import build_programs
 from kvmeter.build.sources import LINUX, QEMU
 from kvmeter.build.stack import Stack

@@ -12,6 +12,8 @@
 #define FRESH_START MIB(32)
 #define FRESH_END MIB(240)
 
+#define PIC_MASK_PORT 0x21
+
 static inline void syscall(void)
 {
 	asm volatile("syscall" : : : "rax", "rcx", "r11", "memory");
@@ -22,5 +24,8 @@ void time_faults(void);
 void time_paging(void);
 void time_pti(void);
 void time_exits(void);
+/* The last cases of the group "exits", and the group "ipi". */
+void time_apic(bool exits, bool ipi);
+void time_nested(void);
 
 #endif

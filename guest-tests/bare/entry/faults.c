@@ -6,7 +6,8 @@
 #define ABSENT_WRITABLE_USER 0x6
 /* So far apart that each store faults in the host too, even if that uses huge pages. */
 #define FRESH_STRIDE LARGE_PAGE_SIZE
-#define FRESH_SAMPLES 48
+/* Traced samples use up fresh memory too. */
+#define FRESH_SAMPLES (has_argument("trace") ? 32u : 48u)
 
 extern char map_page[], map_page_with_stamps[], unmap_page[];
 

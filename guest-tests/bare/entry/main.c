@@ -4,7 +4,8 @@
  *
  * samples=N     operations in each case (1000)
  * count         print no times: for a run with traps, whose times would mean nothing
- * only GROUP... run only these of: syscalls faults paging pti exits
+ * trace         repeat each case between the marks at which a lab traces
+ * only GROUP... run only these of: syscalls faults paging pti exits ipi nested
  */
 #include "entry.h"
 
@@ -14,6 +15,8 @@ int main(void)
 {
 	printf("INFO: pcid=%d invpcid=%d\n", has_pcid(), has_invpcid());
 	wrmsr(MSR_STAR, (u64)(USER_CS - 16) << 48 | (u64)KERNEL_CS << 32);
+	/* KVM's paths would change at the moment that the firmware's timer became pending. */
+	outb(PIC_MASK_PORT, 0xff);
 
 	benchmark("empty", try_in_user, empty);
 	if (is_wanted("syscalls"))
@@ -26,5 +29,9 @@ int main(void)
 		time_pti();
 	if (is_wanted("exits"))
 		time_exits();
+	if (is_wanted("exits") || is_wanted("ipi"))
+		time_apic(is_wanted("exits"), is_wanted("ipi"));
+	if (is_wanted("nested"))
+		time_nested();
 	return report_summary();
 }

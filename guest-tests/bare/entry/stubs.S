@@ -3,6 +3,7 @@
 #include "layout.h"
 
 #define PTE_PRESENT 1
+#define MSR_X2APIC_EOI 0x80b
 
 /* Clobbers %rax and %rdx, as the faulting code expects. */
 .macro stamp where
@@ -35,6 +36,35 @@ function return_by_iret
 
 function return_from_interrupt
 	iretq
+
+function end_interrupt
+	mov $MSR_X2APIC_EOI, %ecx
+	xor %eax, %eax
+	xor %edx, %edx
+	wrmsr
+	iretq
+
+/* The nested guests change no register, so %rdx keeps the stack pointer across their run. */
+function vmx_launch
+	mov %rsp, %rdx
+	vmlaunch
+	ud2
+
+function vmx_resume
+	mov %rsp, %rdx
+	vmresume
+	ud2
+
+function vmx_exit
+	mov %rdx, %rsp
+	ret
+
+/* Nothing moves their RIP on, so each entry leads to the same exit. */
+function vmx_guest
+	vmcall
+
+function svm_guest
+	vmmcall
 
 function switch_page_tables
 	mov pti_kernel_cr3, %rax

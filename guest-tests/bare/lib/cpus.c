@@ -37,14 +37,10 @@ int this_cpu(void)
 	return number;
 }
 
-void run_on_cpu(int cpu, void (*function)(void))
+void start_cpu(int cpu, void (*function)(void))
 {
 	volatile char *page = (char *)(AP_START_PAGE * PAGE_SIZE);
 
-	if (cpu == this_cpu()) {
-		function();
-		return;
-	}
 	for (int i = 0; i < ap_start_end - ap_start; i++)
 		page[i] = ap_start[i];
 	starting_cpu = cpu;
@@ -53,6 +49,15 @@ void run_on_cpu(int cpu, void (*function)(void))
 	*APIC_ICR_HIGH = cpu << 24;
 	*APIC_ICR_LOW = ICR_INIT;
 	*APIC_ICR_LOW = ICR_STARTUP | AP_START_PAGE;
+}
+
+void run_on_cpu(int cpu, void (*function)(void))
+{
+	if (cpu == this_cpu()) {
+		function();
+		return;
+	}
+	start_cpu(cpu, function);
 	while (ap_function)
 		asm volatile("" : : : "memory");
 }

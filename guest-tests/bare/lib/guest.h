@@ -37,6 +37,8 @@ u64 memory_size(void);
 /* cpus.c. A CPU's number is its APIC id, and its vCPU index. */
 int cpu_count(void);
 int this_cpu(void);
+/* Start a function on another CPU, and do not wait. The APIC must not be in x2APIC mode yet. */
+void start_cpu(int cpu, void (*function)(void));
 /* Run a function on a CPU and wait for it. An AP halts for good afterwards, until started anew. */
 void run_on_cpu(int cpu, void (*function)(void));
 

@@ -9,6 +9,19 @@
 	.section .multiboot, "a"
 	.long MULTIBOOT_MAGIC, 0, -MULTIBOOT_MAGIC
 
+	/*
+	 * A lab traces what runs between these two calls. Bochs stops at the XCHG, and TCG at the
+	 * address of the RET, which kvmeter's hosts/tracing.py knows.
+	 */
+	.globl trace_begin, trace_end
+	.org 0x10
+trace_begin:
+	xchg %bx, %bx
+	ret
+trace_end:
+	xchg %bx, %bx
+	ret
+
 	.text
 	.code32
 	.globl start

@@ -15,12 +15,15 @@ typedef unsigned long u64;
 #define BIT(n) (1ul << (n))
 #define PAGE_SIZE 4096
 
+#define CR0_WP BIT(16)
 #define CR0_AM BIT(18)
 #define CR3_NOFLUSH BIT(63)
 #define CR4_MCE BIT(6)
 #define CR4_UMIP BIT(11)
+#define CR4_VMXE BIT(13)
 #define CR4_FSGSBASE BIT(16)
 #define CR4_PCIDE BIT(17)
+#define CR4_OSXSAVE BIT(18)
 #define CR4_SMEP BIT(20)
 #define CR4_SMAP BIT(21)
 #define CR4_PKE BIT(22)
@@ -28,6 +31,7 @@ typedef unsigned long u64;
 #define MSR_APIC_BASE 0x1b
 #define MSR_MCG_STATUS 0x17a
 #define MSR_X2APIC_ICR 0x830
+#define MSR_EFER 0xc0000080
 #define MSR_STAR 0xc0000081
 #define MSR_LSTAR 0xc0000082
 #define MSR_GS_BASE 0xc0000101

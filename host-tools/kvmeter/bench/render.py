@@ -1,10 +1,9 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The entry benchmarks' results."""
 
-from dataclasses import asdict, astuple
+from collections.abc import Iterator, Mapping
 
-from kvmeter.bench.entry_costs import EntryCosts
-from kvmeter.hosts.info import HostInfo
+from kvmeter.bench.results import EntryCost, EntryCosts
 from kvmeter.output.formats import print_json, print_rows
 from kvmeter.output.terminal import print_table, print_text
 
@@ -14,25 +13,62 @@ _ABOUT = {
     "TSC cycles": "Unit: TSC cycles.",
     None: "No cost is shown: this emulator's clock says nothing about a processor.",
 }
+_COLUMNS = ["case", "samples", "minimum", "median", "p99", "exits"]
 
 
-def print_costs(costs: EntryCosts, host: HostInfo, output: str) -> None:
+def _figures(case: EntryCost) -> list[int | None]:
+    return [case.samples, case.minimum, case.median, case.p99, case.exits]
+
+
+def _operations(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {count}" for name, count in sorted(counts.items()))
+
+
+def _function_rows(case: EntryCost) -> Iterator[list[str]]:
+    for function in case.functions or ():
+        yield [function.name, f"{function.instructions:,}", _operations(function.operations)]
+    yield ["Total", f"{case.traced_instructions:,}", _operations(case.operations)]
+
+
+def _print_tables(costs: EntryCosts) -> None:
+    print_text(f"Host: {costs.host.description}\n{_ABOUT[costs.unit]}\n")
+    print_table(
+        _COLUMNS,
+        (
+            [case.name, *("n/a" if n is None else f"{n:,}" for n in _figures(case))]
+            for case in costs.cases.values()
+        ),
+    )
+    print_text("\nEach figure includes the empty window. Exits are those of all the samples.")
+    for reason in costs.skipped:
+        print_text(f"Skipped: {reason}")
+    for case in costs.cases.values():
+        # A case that never leaves the guest has only the guest's own row.
+        if case.functions and len(case.functions) > 1:
+            print_text()
+            header = [case.name, "instructions", "costly operations"]
+            print_table(header, _function_rows(case), left=(0, 2))
+
+
+def _print_csv(costs: EntryCosts) -> None:
     cases = costs.cases.values()
-    if output == "json":
-        content = {"unit": costs.unit, "cases": list(map(asdict, cases)), "skipped": costs.skipped}
-        print_json({"host": host.to_json(), **content})
-    elif output == "csv":
-        print_rows([["case", "samples", "minimum", "median", "p99", "exits", "unit"]])
-        print_rows([*astuple(case), costs.unit] for case in cases)
-    else:
-        print_text(f"Host: {host.description}\n{_ABOUT[costs.unit]}\n")
-        print_table(
-            ["case", "samples", "minimum", "median", "p99", "exits"],
-            (
-                [case.name, *("n/a" if n is None else f"{n:,}" for n in astuple(case)[1:])]
-                for case in cases
-            ),
+    rows = [(case.name, function) for case in cases for function in case.functions or ()]
+    if rows:
+        kinds = sorted({kind for _, function in rows for kind in function.operations})
+        print_rows([["case", "function", "instructions", *kinds]])
+        print_rows(
+            [case, each.name, each.instructions, *(each.operations.get(kind, 0) for kind in kinds)]
+            for case, each in rows
         )
-        print_text("\nEach figure includes the empty window. Exits are those of all the samples.")
-        for reason in costs.skipped:
-            print_text(f"Skipped: {reason}")
+    else:
+        print_rows([[*_COLUMNS, "unit"]])
+        print_rows([case.name, *_figures(case), costs.unit] for case in cases)
+
+
+def print_costs(costs: EntryCosts, output: str) -> None:
+    if output == "json":
+        print_json(costs.to_json())
+    elif output == "csv":
+        _print_csv(costs)
+    else:
+        _print_tables(costs)

@@ -1,14 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-from dataclasses import replace
-
 import click
 
-from kvmeter.bench.entry_costs import GROUPS, MAX_SAMPLES, entry_guest, measure
+from kvmeter.bench.entry_costs import GROUPS, MAX_SAMPLES, run_benchmarks
 from kvmeter.bench.render import print_costs
 from kvmeter.cli.host_options import host_options
 from kvmeter.cli.options import mask_option, rows_format_option, timeout_option
-from kvmeter.hosts.choose import HostChoice, open_host
-from kvmeter.progress import log
+from kvmeter.hosts.choose import HostChoice
 
 
 @click.command("bench")
@@ -17,9 +14,12 @@ from kvmeter.progress import log
 @click.option(
     "--samples",
     type=click.IntRange(1, MAX_SAMPLES),
-    default=1000,
-    show_default=True,
-    help="How often to time each case.",
+    help="How often to time each case. The default is 1000, or 100 with --by-function.",
+)
+@click.option(
+    "--by-function",
+    is_flag=True,
+    help="Also show the host's instructions and costly operations by function. Needs a lab.",
 )
 @mask_option("CPUID features to hide.")
 @timeout_option(900, "How long the guest may run.")
@@ -27,16 +27,15 @@ from kvmeter.progress import log
 def command(
     groups: tuple[str, ...],
     choice: HostChoice,
-    samples: int,
+    samples: int | None,
+    by_function: bool,
     mask: tuple[str, ...] | None,
     timeout: float,
     output: str,
 ) -> None:
-    """Time system calls, page faults, CR3 writes and exits in a bare guest. Nothing is trapped."""
-    spec = replace(entry_guest(choice.stack, groups, samples), mask=mask or ())
-    choice = replace(choice, needs_patches=False).resolved()
-    clocked = choice.on(choice.kind.clocked_twin or choice.kind)
-    with open_host(clocked, memory_mib=spec.memory_mib) as host:
-        log.info("Running the benchmarks")
-        costs = measure(host, spec, timeout)
-        print_costs(costs, choice.info, output)
+    """Time system calls, page faults, CR3 writes and exits in a bare guest.
+
+    Name some groups of cases to run only those. Nothing is trapped.
+    """
+    samples = samples or (100 if by_function else 1000)
+    print_costs(run_benchmarks(choice, groups, samples, mask or (), timeout, by_function), output)

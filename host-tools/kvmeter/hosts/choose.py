@@ -50,6 +50,8 @@ class HostChoice:
     own_config: Fragment | None = None
     own_arguments: str = ""
     gdb_port: int | None = None
+    # For a lab: see LabSpec.
+    traced: bool = False
 
     @property
     def kind(self) -> HostKind:
@@ -231,7 +233,9 @@ def bring_up(choice: HostChoice, cpus: int, memory_mib: int) -> AbstractContextM
     if choice.kind is NATIVE:
         return nullcontext(NativeHost(choice.stack, choice.qemu_binary))
     choice.kind.check_size(cpus, memory_mib + LAB_MIB)
-    spec = replace(choice.lab_spec(), cpus=cpus, memory_mib=memory_mib + LAB_MIB)
+    spec = replace(
+        choice.lab_spec(), cpus=cpus, memory_mib=memory_mib + LAB_MIB, traced=choice.traced
+    )
     return boot_lab(spec, choice.kvm)
 
 

@@ -15,6 +15,7 @@ from kvmeter.build.qemu import PROGRAM
 from kvmeter.build.requirements import require
 from kvmeter.cleanup import owned_process
 from kvmeter.errors import KvmeterError
+from kvmeter.hosts import tracing
 from kvmeter.hosts.debugger import ADDRESS
 from kvmeter.hosts.lab_image import LabSpec
 
@@ -94,20 +95,22 @@ def _bochs(spec: LabSpec, directory: Path, doorbell: str) -> Iterator[subprocess
             doorbell=doorbell,
             log=LOG,
         )
+        + (tracing.BOCHS_SETTING if spec.traced else "")
     )
     # Debian's Bochs starts in its debugger, and its only headless display needs a terminal.
-    (directory / "continue").write_text("c\nquit\n")
+    (directory / "continue").write_text(tracing.BOCHS_COMMANDS if spec.traced else "c\nquit\n")
     screen, terminal = os.openpty()
     threading.Thread(target=_discard, args=(screen,), daemon=True).start()
     with (
         os.fdopen(terminal, "r+b", buffering=0) as tty,
         (directory / LOG).open("ab") as log,
+        (directory / tracing.LOG).open("wb") as trace,
         owned_process(
             ["bochs", "-q", "-f", "bochsrc", "-rc", "continue"],
             cwd=directory,
             env=os.environ | {"TERM": "vt100"},
             stdin=tty,
-            stdout=tty,
+            stdout=trace if spec.traced else tty,
             stderr=log,
         ) as process,
     ):
@@ -128,6 +131,7 @@ def _tcg(
         *("-serial", "file:console", "-serial", "chardev:doorbell"),
         *("-chardev", f"serial,id=doorbell,path={doorbell}"),
         *(("-gdb", f"tcp:{ADDRESS}:{spec.gdb_port}") if spec.gdb_port else ()),
+        *(tracing.TCG_OPTIONS if spec.traced else ()),
         *options,
     ]
     with (

@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 import tty
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path, PurePosixPath
@@ -29,6 +29,7 @@ from kvmeter.hosts.kinds import KINDS
 from kvmeter.hosts.kvm import KvmChoice
 from kvmeter.hosts.lab_image import QEMU_PREFIX, LabSpec, root_file_system
 from kvmeter.hosts.mailbox import DISK_BYTES, Mailbox
+from kvmeter.hosts.tracing import Stretch, start_tracing
 from kvmeter.output.files import held_for_writing, replacing
 from kvmeter.progress import log
 
@@ -66,6 +67,9 @@ def kvm_commands(spec: LabSpec, kvm: KvmChoice) -> list[list[str]]:
 
 
 class Lab(Host):
+    # Only a lab whose spec is `traced` has this.
+    read_trace: Callable[[], list[Stretch]]
+
     def __init__(self, spec: LabSpec, directory: Path, channel: Channel) -> None:
         self.info = lab_info(spec.kind)
         self.patience = 120
@@ -308,6 +312,8 @@ def boot_lab(spec: LabSpec, kvm: KvmChoice) -> Iterator[Lab]:
             raise BrokenKernelError(str(error), error.evidence) from error
         if spec.gdb_port:
             stack.enter_context(lab.debugged(spec.gdb_port))
+        if spec.traced:
+            lab.read_trace = start_tracing(str(kind.emulator), process.pid, directory)
         yield lab
         lab.flush_kernel_log()
         lab.check()

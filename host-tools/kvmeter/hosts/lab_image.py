@@ -51,10 +51,14 @@ class LabSpec:
     # The kernel as an ELF file, with its symbols. None if there is only the bzImage.
     vmlinux: Path | None = None
     gdb_port: int | None = None
+    # Whether the emulator logs the instructions between a guest's marks. It needs one CPU.
+    traced: bool = False
 
     @property
     def command_line(self) -> str:
-        return " ".join([*_KERNEL_ARGUMENTS, lab_mark(self.kind), *self.kernel_arguments])
+        # On one CPU, Linux would take out the LOCK prefixes that a trace is to show.
+        ours = (*_KERNEL_ARGUMENTS, "noreplace-smp") if self.traced else _KERNEL_ARGUMENTS
+        return " ".join([*ours, lab_mark(self.kind), *self.kernel_arguments])
 
 
 def standard_lab(stack: Stack, kind: str, patched: bool = True) -> LabSpec:

@@ -35,9 +35,15 @@ PER_OPERATION = {
     "hypercall": {"exit_hypercall": 1},
     "msr": {"exit_msr_read": 1},
     "mmio-in-kernel": {"exit_tdp_misconfig": 1},
+    "mmio-in-qemu": {"exit_tdp_misconfig": 1},
     "port-in-kernel": {"exit_io": 1},
     "port-in-qemu": {"exit_io": 1},
+    "cr0-wp": {},
     "fast-path": {"exit_msr_write": 1},
+    "tsc-deadline": {"exit_msr_write": 1},
+    # One write sends the IPI, and one ends the interrupt that answers it.
+    "ipi": {"exit_msr_write": 2},
+    "nested": {"exit_nested_entry": 1, "exit_hypercall": 1},
 }
 WATCHED = {name for events in PER_OPERATION.values() for name in events}
 
@@ -57,6 +63,11 @@ def test_counting_form(lab, stack):
     # KVM reloads the FPU once for each return to QEMU.
     assert regions["port-in-qemu"].counter("fpu_reload") == SAMPLES
     assert regions["port-in-kernel"].counter("fpu_reload") == 0
+    assert regions["mmio-in-qemu"].counter("fpu_reload") == SAMPLES
+    assert regions["nested"].counter("l2_exits_reflected") == SAMPLES
+    # With EPT the guest owns CR0.WP. SVM cannot leave out single bits.
+    writes = {"intel": 0, "amd": 2 * SAMPLES}[lab.info.kind]
+    assert regions["cr0-wp"].counter("exit_cr0_write") == writes
     for vcpu in regions.values():
         assert sum(vcpu.exit_reasons.values()) == vcpu.counter("exits")
 
