@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from kvmeter.errors import KvmeterError
-from kvmeter.experiments.analyse.comparison import Outcome, compare
+from kvmeter.experiments.analyse.comparison import compare
 from kvmeter.experiments.analyse.consistency import read_results
 from kvmeter.experiments.define.definition import BUILT_IN, check_kernel, load_experiment
 from kvmeter.experiments.render.comparison import print_comparison
@@ -14,6 +14,7 @@ from kvmeter.experiments.run.runner import RunOptions, run_all, run_experiment
 from kvmeter.experiments.store import check_directory
 from kvmeter.hosts.choose import HostChoice
 from kvmeter.model.cost_model import PUBLISHED, UnitCosts
+from kvmeter.model.gate import Outcome
 from kvmeter.output.terminal import print_text
 from kvmeter.progress import log
 

@@ -26,6 +26,8 @@ def test_a_command_on_files_works_as_shown(line, tmp_path):
     save(make_result(CR3_COST), tmp_path / "results/cr3-cost")
     for name in ("night", "before", "after"):
         shutil.copy(FIXTURES / "recording-version-1.jsonl", tmp_path / f"{name}.jsonl")
+    for name in ("before", "after"):
+        shutil.copy(FIXTURES / "bench-format-1.json", tmp_path / f"{name}.json")
     desk.check(line)
 
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 from kvmeter.errors import KvmeterError
-from kvmeter.experiments.analyse.comparison import Outcome, compare
+from kvmeter.experiments.analyse.comparison import compare
+from kvmeter.model.gate import Outcome
 from support import assert_refused, kvmeter
 from synthetic import (
     AMD,

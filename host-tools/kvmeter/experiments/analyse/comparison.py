@@ -4,7 +4,6 @@
 import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from statistics import fmean
 
 from kvmeter.errors import KvmeterError
@@ -13,6 +12,7 @@ from kvmeter.experiments.analyse.metrics import Cell, by_key, interrupt_noise
 from kvmeter.experiments.analyse.phrases import listing, place, settings
 from kvmeter.experiments.analyse.summary import Summary, summarize
 from kvmeter.experiments.results import Result
+from kvmeter.model.gate import Outcome
 from kvmeter.model.statistics import ALPHA, Interval, holm, unpaired_difference
 
 DEFAULT_THRESHOLD = 0.02
@@ -21,14 +21,6 @@ COUNT_FLOOR = 0.01
 # Calibration moves a TSC's rate by far less.
 _SAME_CLOCK = 0.01
 _SIDES = ("the baseline", "the candidate")
-
-
-class Outcome(StrEnum):
-    REGRESSION = "regression"
-    INCONCLUSIVE = "inconclusive"
-    IMPROVEMENT = "improvement"
-    # It means within the threshold. JSON has always called it this.
-    UNCHANGED = "unchanged"
 
 
 @dataclass(frozen=True)
