@@ -125,4 +125,4 @@ def test_names_are_the_kernels(lab):
 def test_kernel_selftest(lab):
     status, output = run_selftest(lab)
     assert status == 0, output
-    assert "pass:15 fail:0 xfail:0 xpass:0 skip:0" in output
+    assert "pass:16 fail:0 xfail:0 xpass:0 skip:0" in output

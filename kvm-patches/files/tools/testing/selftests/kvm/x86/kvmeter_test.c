@@ -98,6 +98,18 @@ static void guest_invalidations(void)
 	GUEST_SYNC(0);
 }
 
+/* Without its top bit, the pointer is that of a good descriptor. */
+static void guest_noncanonical_descriptor(void)
+{
+	uint64_t desc[2] = { OTHER_PCID, 0x1000 };
+	uint64_t pointer = (uint64_t)desc ^ BIT_ULL(63);
+	int vector;
+
+	vector = kvm_asm_safe("invpcid (%%rbx), %%rax", "a"(0ul), "b"(pointer), "m"(desc));
+	GUEST_ASSERT_EQ(vector, GP_VECTOR);
+	GUEST_SYNC(0);
+}
+
 static void guest_change_pcid(void)
 {
 	GUEST_SYNC(0);
@@ -457,6 +469,14 @@ static void test_invalidations_flush(void)
 	destroy();
 }
 
+static void test_noncanonical_descriptor_faults(void)
+{
+	create(guest_noncanonical_descriptor);
+	set_traps(KVMETER_EVENT_INVPCID, 0);
+	run();
+	destroy();
+}
+
 static void test_cr3_is_fresh_when_trap_is_set(void)
 {
 	struct kvm_sregs sregs;
@@ -693,7 +713,7 @@ int main(void)
 	sampling = can_sample();
 
 	ksft_print_header();
-	ksft_set_plan(15);
+	ksft_set_plan(16);
 	RUN_IF(true, test_descriptors_tile);
 	RUN_IF(true, test_bad_attributes);
 	RUN_IF(true, test_reasons_sum_to_exits);
@@ -701,6 +721,7 @@ int main(void)
 	RUN_IF(true, test_timing);
 	RUN_IF(!geteuid(), test_wakeup_wait_is_not_halt);
 	RUN_IF(true, test_cr3_is_fresh_when_trap_is_set);
+	RUN_IF(true, test_noncanonical_descriptor_faults);
 	RUN_IF(tdp, test_budget);
 	RUN_IF(tdp, test_invalidations_flush);
 	RUN_IF(tdp && nested, test_l2_is_never_trapped);
