@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Put the compiled BPF program into the wheel, so that a host needs no compiler."""
+"""Put the compiled BPF programs into the wheel, so that a host needs no compiler."""
 
 import sys
 import tempfile
@@ -15,8 +15,9 @@ class CompileBpf(BuildHookInterface):  # type: ignore[misc]
         if version == "editable":
             return
         sys.path.insert(0, str(Path(self.root, "host-tools")))
-        from kvmeter.build.bpf_object import PLACE, compile_to
+        from kvmeter.build.bpf_object import PLACES, compile_to
 
         self._scratch = tempfile.TemporaryDirectory()
-        compile_to(compiled := Path(self._scratch.name, "program.o"))
-        build_data["force_include"][str(compiled)] = PLACE
+        for name, place in PLACES.items():
+            compile_to(compiled := Path(self._scratch.name, f"{name}.o"))
+            build_data["force_include"][str(compiled)] = place

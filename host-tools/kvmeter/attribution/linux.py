@@ -3,7 +3,7 @@
 
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
@@ -19,11 +19,12 @@ from kvmeter.attribution.memory import (
 )
 from kvmeter.attribution.symbols import Symbol, SymbolTable, elf_symbols
 
-# Linux's __START_KERNEL_map. The kernel's image lies in the gibibyte above it.
-KERNEL_MAP = 0xFFFFFFFF80000000
+# Where the kernel's image may lie. It starts at Linux's __START_KERNEL_map.
+KERNEL_AREA = range(0xFFFFFFFF80000000, 0xFFFFFFFFC0000000)
 LONGEST_READ = 32 << 20
 _MOST_NOTES = 16
 _MOST_MODULES = 1024
+_TOO_MANY = "its modules claim more symbols than any real ones have"
 _MODULE_BYTES = 1280
 _ELF_SYMBOL_BYTES = 24
 _PRESENT, _LARGE, _FRAME = 1, 1 << 7, (1 << 52) - PAGE
@@ -49,7 +50,8 @@ class LinuxKernel:
 
     def _translate(self, address: int) -> tuple[int, int]:
         """The physical address, and how many bytes follow it in its page."""
-        table = self.fact("SYMBOL", "init_top_pgt") - KERNEL_MAP + self.fact("NUMBER", "phys_base")
+        table = self.fact("SYMBOL", "init_top_pgt") - KERNEL_AREA.start
+        table += self.fact("NUMBER", "phys_base")
         has_five_levels = self._facts.get(("NUMBER", "pgtable_l5_enabled")) == "1"
         for shift in range(48 if has_five_levels else 39, 11, -9):
             place = table + 8 * (address >> shift & 511)
@@ -99,15 +101,15 @@ class LinuxKernel:
         """Those of the modules that are loaded now."""
         if (modules := list(self._module_tables())) != self._modules[0]:
             if sum(places[-1] - places[0] for _, places in modules) > LONGEST_READ:
-                raise UnreadableError("its modules claim more symbols than any real ones have")
-            symbols = [
+                raise UnreadableError(_TOO_MANY)
+            symbols = (
                 Symbol(s.address, s.size, s.name, bool(s.is_code), name)
                 for name, (table, strings, end) in modules
                 for s in elf_symbols(
                     self.read(table, strings - table), self.read(strings, end - strings)
                 )
-            ]
-            self._modules = modules, SymbolTable(symbols)
+            )
+            self._modules = modules, SymbolTable(_within_reason(symbols))
         return self._modules[1]
 
     def _module_tables(self) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -128,6 +130,16 @@ class LinuxKernel:
                     yield name, (table, strings, types)
                     break
         raise UnreadableError("its list of modules does not end")
+
+
+def _within_reason(symbols: Iterable[Symbol]) -> Iterator[Symbol]:
+    """Many symbols could share one long name, and take far more memory here than in the guest."""
+    room = LONGEST_READ
+    for symbol in symbols:
+        room -= _ELF_SYMBOL_BYTES + len(symbol.name)
+        if room < 0:
+            raise UnreadableError(_TOO_MANY)
+        yield symbol
 
 
 def linux_kernels(vmm: VmmMemory) -> Iterator[LinuxKernel]:

@@ -13,14 +13,13 @@ from kvmeter.errors import KvmeterError
 from kvmeter.hosts.base import Deadline
 
 PAGE = 4096
-SEARCH_SECONDS = 20
+SEARCH_SECONDS = 60
 _GIB = 1 << 30
 # Where each VMM ends the memory below 4 GiB, to leave room for devices.
 _HOLES = tuple(int(gib * _GIB) for gib in (3.5, 3, 2, 2.75, 3.25))
 _SMALLEST_BLOCK = 32 << 20
 _MOST_BLOCKS = 8
 _PAGES_AT_ONCE = 16384
-_PRESENT = 0x80
 
 
 class UnreadableError(KvmeterError):
@@ -61,18 +60,20 @@ class LocalMemory:
         with self._open("mem") as memory:
             return os.pread(memory.fileno(), size, address)
 
+    def _resident(self, pages: range) -> Sequence[int]:
+        with self._open("pagemap") as pagemap:
+            entries = os.pread(pagemap.fileno(), 8 * len(pages), pages.start // PAGE * 8)
+        # The top bit of each entry says that its page is present.
+        return [pages[found.start()] for found in re.finditer(rb"[\x80-\xff]", entries[7::8])]
+
     def pages_starting_with(self, prefix: bytes, block: range) -> Iterator[int]:
         deadline = Deadline(SEARCH_SECONDS)
         for start in block[:: _PAGES_AT_ONCE * PAGE]:
             if deadline.passed:
                 raise UnreadableError(f"no Linux was found in its memory in {SEARCH_SECONDS} s")
-            with self._open("pagemap") as pagemap, self._open("mem") as memory:
-                flags = os.pread(pagemap.fileno(), 8 * _PAGES_AT_ONCE, start // PAGE * 8)[7::8]
-                found = [
-                    page
-                    for page, flag in zip(range(start, block.stop, PAGE), flags, strict=False)
-                    if flag & _PRESENT and os.pread(memory.fileno(), len(prefix), page) == prefix
-                ]
+            pages = self._resident(range(start, block.stop, PAGE)[:_PAGES_AT_ONCE])
+            with self._open("mem") as memory:
+                found = [at for at in pages if os.pread(memory.fileno(), len(prefix), at) == prefix]
             yield from found
 
 

@@ -20,6 +20,10 @@ _IMPORT = re.compile(r"[Uwv] \S+")
 _EXECUTABLE = 4
 
 
+class MisfitError(KvmeterError):
+    """A file is not of the code that runs. The message is a clause that says how we know."""
+
+
 class Placement(Enum):
     FIXED = auto()
     # The loader chooses where these two go.

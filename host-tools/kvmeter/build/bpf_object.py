@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Compile the BPF program. The wheel's build runs this too, so it needs no other package."""
+"""Compile the BPF programs. The wheel's build runs this too, so it needs no other package."""
 
 import importlib.util
 import os
@@ -11,9 +11,9 @@ from pathlib import Path
 from kvmeter.build.cache import content_key, product, read_tree
 from kvmeter.errors import KvmeterError
 
-# Where an installed kvmeter has it.
-PLACE = "kvmeter/counters/sources/bpf_program/exits.o"
-_INSTALLED = Path(__file__).parents[2] / PLACE
+# Where an installed kvmeter has each program.
+PLACES = {name: f"kvmeter/counters/sources/bpf_program/{name}.o" for name in ("exits", "code")}
+_INSTALLED = Path(__file__).parents[2] / PLACES["exits"]
 _OPTIONS = (
     *("-target", "bpfel-freestanding", "-mcpu=v3", "-std=gnu11", "-O2", "-Wall", "-Werror"),
     # BTF comes with the debugging information, which should not name the machine that built it.
@@ -22,11 +22,13 @@ _OPTIONS = (
 
 
 def compile_to(target: Path) -> None:
+    """From the source file of the same name."""
     if not importlib.util.find_spec("ziglang"):
         raise KvmeterError("this checkout has no compiler for BPF: run pip install ziglang")
+    source = target.with_suffix(".c").name
     with tempfile.TemporaryDirectory() as cache:
         result = subprocess.run(
-            [sys.executable, "-m", "ziglang", "cc", *_OPTIONS, "-c", "exits.c", "-o", target],
+            [sys.executable, "-m", "ziglang", "cc", *_OPTIONS, "-c", source, "-o", target],
             cwd=_INSTALLED.parent,
             env=os.environ | {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache},
             capture_output=True,
@@ -36,9 +38,9 @@ def compile_to(target: Path) -> None:
         raise KvmeterError("the BPF program does not compile", result.stderr)
 
 
-def bpf_object() -> Path:
+def bpf_object(name: str = "exits") -> Path:
     """The installed one, or in a checkout one that is compiled from the source as it is now."""
-    if _INSTALLED.exists():
-        return _INSTALLED
-    key = content_key(read_tree(_INSTALLED.parent), *_OPTIONS)
-    return product("bpf", key, lambda out: compile_to(out / _INSTALLED.name)) / _INSTALLED.name
+    if (installed := _INSTALLED.with_stem(name)).exists():
+        return installed
+    key = content_key(read_tree(installed.parent), name, *_OPTIONS)
+    return product("bpf", key, lambda out: compile_to(out / installed.name)) / installed.name

@@ -38,6 +38,13 @@ def payload_bytes(sources: Iterable[Path]) -> int:
     return sum(path.stat().st_size for path in found if path.is_file())
 
 
+def shared_libraries(program: Path) -> list[Path]:
+    listing = subprocess.run(["ldd", program], capture_output=True, text=True).stdout
+    if missing := re.findall(r"(\S+) => not found", listing):
+        raise KvmeterError(f"{program} needs {', '.join(missing)}, which this machine lacks")
+    return list(map(Path, re.findall(r"(/\S+) \(0x", listing)))
+
+
 class Initramfs:
     def __init__(self) -> None:
         self._entries: dict[PurePosixPath, tuple[int, bytes]] = {}
@@ -69,11 +76,8 @@ class Initramfs:
     def add_program(self, name: str, source: Path) -> None:
         """A program, and the shared libraries that it loads."""
         self._add(name, stat.S_IFREG | 0o755, source.read_bytes())
-        listing = subprocess.run(["ldd", source], capture_output=True, text=True).stdout
-        if missing := re.findall(r"(\S+) => not found", listing):
-            raise KvmeterError(f"{source} needs {', '.join(missing)}, which this machine lacks")
-        for library in re.findall(r"(/\S+) \(0x", listing):
-            self.add(library, Path(library))
+        for library in shared_libraries(source):
+            self.add(str(library), library)
 
     def add_any(self, name: str, source: Path) -> None:
         # Debian's libraries are not executable, but may need others all the same.

@@ -10,7 +10,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from kvmeter.build.bpf_object import PLACE, bpf_object
+from kvmeter.build.bpf_object import PLACES, bpf_object
 from kvmeter.build.cache import content_key, product
 from kvmeter.build.requirements import require
 
@@ -18,6 +18,7 @@ from kvmeter.build.requirements import require
 MONITORING_LIBRARIES = {
     "click": "click",
     "defusedxml": "defusedxml",
+    "elftools": "pyelftools",
     "msgspec": "msgspec",
     "prometheus_client": "prometheus-client",
     "psutil": "psutil",
@@ -48,7 +49,7 @@ def _files_below(directory: Path, place: str) -> Iterator[tuple[str, Path]]:
 
 def package_files(libraries: Iterable[str]) -> dict[str, Path]:
     """The files of kvmeter and of these libraries, by their places in a directory of packages."""
-    files = {PLACE: bpf_object()}
+    files = {place: bpf_object(name) for name, place in PLACES.items()}
     for name in ("kvmeter", *libraries):
         spec = importlib.util.find_spec(name)
         assert spec, name
@@ -73,7 +74,7 @@ def lab_files() -> dict[str, Path]:
     command = product("lab-command", content_key(_LAB_COMMAND), _write_command) / "kvmeter"
     files = {str(path): path for path in (PYTHON, *libraries)} | {"/usr/local/bin/kvmeter": command}
     stdlib = sysconfig.get_path("stdlib")
-    packages = package_files((*MONITORING_LIBRARIES, "debian", "elftools"))
+    packages = package_files((*MONITORING_LIBRARIES, "debian"))
     for place, path in (
         *_files_below(Path(stdlib), stdlib),
         *((f"{LAB_PACKAGES}/{name}", path) for name, path in packages.items()),

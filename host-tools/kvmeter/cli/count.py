@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 import click
 
+from kvmeter.attribution.wishes import CodeWishes
+from kvmeter.cli.code_options import code_options
 from kvmeter.cli.guest_options import guest_options
 from kvmeter.cli.options import rows_format_option, timeout_option
 from kvmeter.counters.counting import DEFAULT_SECONDS
@@ -12,8 +14,11 @@ from kvmeter.guests.job import GuestJob
 @guest_options
 @click.option("--until", metavar="TEXT", help="Stop when the guest has printed this.")
 @timeout_option(DEFAULT_SECONDS, "How long the guest may run.")
+@code_options
 @rows_format_option
-def command(job: GuestJob, until: str | None, timeout: float, output: str) -> int:
+def command(
+    job: GuestJob, until: str | None, timeout: float, code: CodeWishes | None, output: str
+) -> int:
     """Boot IMAGE, and print its counters when it has exited.
 
     IMAGE is a Multiboot image, a bzImage, or a guest of kvmeter's own, such as @linux or @counts.
@@ -22,4 +27,4 @@ def command(job: GuestJob, until: str | None, timeout: float, output: str) -> in
     """
     if until == "":
         raise click.BadParameter("it is empty", param_hint="--until")
-    return count_guest(job, until, timeout, output)
+    return count_guest(job, until, timeout, output, code)

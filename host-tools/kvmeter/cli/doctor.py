@@ -3,6 +3,8 @@ from pathlib import Path
 
 import click
 
+from kvmeter.attribution.wishes import CodeWishes
+from kvmeter.cli.code_options import doctor_code_options
 from kvmeter.cli.options import PATH, Decorator, format_option, option_group, seconds
 from kvmeter.cli.vm_options import ABOUT_VMS, selection_options, tracer_options
 from kvmeter.counters.live import Selection
@@ -53,6 +55,7 @@ _file_options = option_group(
     "--interval", type=seconds, default=3, metavar="SECONDS", help="How long to watch a VM [3]."
 )
 @tracer_options
+@doctor_code_options
 @click.option(
     "--experiment",
     type=PATH,
@@ -65,8 +68,9 @@ def command(
     selection: Selection,
     interval: float,
     wishes: Wishes,
+    code: CodeWishes | None,
     experiment: Path | None,
     output: str,
 ) -> int:
     """Say why a VM is slow and what to change, from the running VM or from pasted evidence."""
-    return int(consult(files, selection, interval, wishes, experiment, output))
+    return int(consult(files, selection, interval, wishes, experiment, output, code))

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import click
 
+from kvmeter.attribution.wishes import CodeWishes
+from kvmeter.cli.code_options import code_options
 from kvmeter.cli.options import PATH, rows_format_option, seconds
 from kvmeter.cli.vm_options import ABOUT_VMS, selection_options, tracer_options
 from kvmeter.counters.selection import Selection
@@ -35,6 +37,7 @@ class _TakesCommand(click.Command):
     "--count", type=click.IntRange(0), metavar="N", help="How many intervals. 0 means no end [1]."
 )
 @tracer_options
+@code_options
 @click.option("--record", type=PATH, metavar="FILE", help="Also save each reading to a new file.")
 @click.option("--overwrite", is_flag=True, help="Let --record replace a file.")
 @click.option("--replay", type=PATH, metavar="FILE", help="Print a recording, not running VMs.")
@@ -45,6 +48,7 @@ def command(
     interval: float | None,
     count: int | None,
     wishes: Wishes,
+    code: CodeWishes | None,
     record: Path | None,
     overwrite: bool,
     replay: Path | None,
@@ -62,7 +66,7 @@ def command(
         live = (
             not selection.everything or is_difference or record or with_regions or count or traces
         )
-        _refuse_if({"--replay takes no other option than --format": live})
+        _refuse_if({"--replay takes no other option than --format": live or code})
         print_recording(replay, output)
         return 0
     _refuse_if(
@@ -73,10 +77,13 @@ def command(
             "a tracer sees only what happens while it runs: add --interval or a command": (
                 traces and not is_difference
             ),
+            "--by-code sees only what happens while it runs: add --interval or a command": (
+                code and not is_difference
+            ),
             "--regions goes only with the totals of one VM, unrecorded": (
                 with_regions and (is_difference or record or not selection.is_single)
             ),
         }
     )
-    stat = Stat(selection, wishes, output, interval, 1 if count is None else count, argv)
+    stat = Stat(selection, wishes, output, interval, 1 if count is None else count, argv, code)
     return stat.run(record, overwrite, with_regions)

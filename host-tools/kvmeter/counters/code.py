@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+# A 64-bit kernel keeps the addresses from here up to itself.
+UPPER_HALF = 1 << 63
+
 
 class Mode(StrEnum):
     KERNEL = "kernel"
@@ -32,6 +35,15 @@ class CodeRow:
     # Whether the address is in a guest of the guest, which the guest's symbols do not describe.
     l2: bool = False
 
+    @property
+    def place(self) -> str:
+        """The function and its module, or else the address."""
+        if self.function:
+            return f"{self.function} [{self.module}]" if self.module else self.function
+        if self.address is None:
+            return "other"
+        return f"{self.address:#x} in L2" if self.l2 else f"{self.address:#x}"
+
 
 @dataclass(frozen=True)
 class Code:
@@ -57,3 +69,8 @@ def sum_rows(rows: Iterable[CodeRow]) -> tuple[CodeRow, ...]:
             row = replace(row, count=row.count + other.count, time_ns=time)
         sums[key] = row
     return tuple(sorted(sums.values(), key=lambda row: -row.count))
+
+
+def by_function(rows: Iterable[CodeRow]) -> tuple[CodeRow, ...]:
+    """Add up the addresses of each function that has a name."""
+    return sum_rows(replace(row, address=None) if row.function else row for row in rows)

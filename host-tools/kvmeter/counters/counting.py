@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Boot a guest, let it run to its end, and read what it did."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from kvmeter.counters.snapshot import Regions, Snapshot
@@ -12,6 +14,9 @@ from kvmeter.vm.spec import GuestSpec
 
 DEFAULT_SECONDS = 180.0
 _EVIDENCE_LINES = 10
+# It is entered before the guest's first instruction. The function that it gives adds what it has
+# seen to the last snapshot, while the guest is paused.
+Observer = Callable[[Guest], AbstractContextManager[Callable[[Snapshot], Snapshot]]]
 
 
 @dataclass(frozen=True)
@@ -43,9 +48,16 @@ def stopped_snapshot(guest: Guest) -> Snapshot:
     return QmpSource(guest.qmp, guest.host.info).snapshot()
 
 
-def run_to_end(guest: Guest, spec: GuestSpec, until: str | None, seconds: float) -> CountedRun:
+def run_to_end(
+    guest: Guest,
+    spec: GuestSpec,
+    until: str | None,
+    seconds: float,
+    complete: Callable[[Snapshot], Snapshot] | None = None,
+) -> CountedRun:
     ending = guest.wait(until, Deadline(seconds or None))
     snapshot = stopped_snapshot(guest)
+    snapshot = complete(snapshot) if complete else snapshot
     regions = read_regions(guest.qmp) if spec.regions else Regions()
     exit_code = guest.finish()
     console = guest.console
@@ -55,12 +67,18 @@ def run_to_end(guest: Guest, spec: GuestSpec, until: str | None, seconds: float)
 
 
 def count(
-    host: Host, spec: GuestSpec, until: str | None = None, seconds: float = DEFAULT_SECONDS
+    host: Host,
+    spec: GuestSpec,
+    until: str | None = None,
+    seconds: float = DEFAULT_SECONDS,
+    observer: Observer | None = None,
 ) -> CountedRun:
     """A guest that hangs or resets is an error."""
-    with start_guest(host, spec) as guest:
+    with start_guest(host, spec, paused=True) as guest:
         try:
-            run = run_to_end(guest, spec, until, seconds)
+            with observer(guest) if observer else nullcontext() as complete:
+                guest.qmp.execute("cont")
+                run = run_to_end(guest, spec, until, seconds, complete)
         except KvmeterError as error:
             error.evidence = error.evidence or _last_lines(guest.console.text)
             raise

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kvmeter.counters import names
+from kvmeter.counters.code import Code
 from kvmeter.counters.running_vm import NoStatisticsError, Vm
 from kvmeter.counters.snapshot import Coverage, Snapshot, VcpuCounters
 from kvmeter.counters.tracers import NOT_LOCAL, CannotTraceError, Trace, Tracer, allowed_tracers
@@ -16,11 +17,16 @@ from kvmeter.errors import KvmeterError
 _Wait = Callable[[threading.Event], object]
 
 
+class NoCodeError(KvmeterError):
+    """No tracer can give this VM's exits by address, and trying again will not help."""
+
+
 class Sampler:
     """Gives differences. One that spans a restart is a CountersResetError, and the next is good.
 
     A tracer is used if KVM's statistics lack exit reasons, or if `addresses` are wanted. Give a
-    tracer's name as True to insist on it, or as False to forbid it.
+    tracer's name as True to insist on it, or as False to forbid it. While `by_code` is set, each
+    difference also has its exits by guest address, or else is an error.
     """
 
     def __init__(
@@ -31,16 +37,18 @@ class Sampler:
         self._tracers = allowed_tracers(wishes)
         self._insists = any(wishes.values())
         self._addresses = addresses
+        self.by_code = False
         self._last: Snapshot | None = None
         # BPF stays attached from one interval to the next for as long as this is kept.
         self._last_trace: Trace | None = None
         # Why each tracer cannot be used, which is found out only once.
         self._obstacles: dict[str, str] = {}
+        self._code_obstacles: dict[str, str] = {}
 
     def interval(self, seconds: float) -> Snapshot:
         """Without a tracer, each call goes on from where the one before ended."""
         last, self._last = self._last, None
-        if last and last.read_at_ns:
+        if last and last.read_at_ns and not self.by_code:
             seconds = max(seconds - (time.monotonic_ns() - last.read_at_ns) / 1e9, seconds / 2)
         return self._measure(lambda ended: ended.wait(seconds), last, whole=False)
 
@@ -49,6 +57,46 @@ class Sampler:
         return self._measure(lambda _: action(), None, whole=True)
 
     def _measure(self, wait: _Wait, before: Snapshot | None, whole: bool) -> Snapshot:
+        if not self.by_code:
+            return self._count(wait, before, whole)
+        for tracer in self._tracers:
+            if tracer.name not in self._code_obstacles:
+                try:
+                    if tracer.name == "bpf":
+                        return self._count_beside_bpf_code(wait, whole)
+                    return self._trace_with(
+                        tracer, wait, self._has_statistics(), whole, by_code=True
+                    )
+                except CannotTraceError as error:
+                    self._code_obstacles[tracer.name] = str(error)
+        causes = "; and ".join(dict.fromkeys(self._code_obstacles.values()))
+        raise NoCodeError(
+            f"cannot find the code behind the exits of {self.vm.name}: "
+            f"{causes or 'that takes BPF or perf, and both are ruled out'}"
+        )
+
+    def _has_statistics(self) -> bool:
+        try:
+            self.vm.snapshot()
+        except NoStatisticsError:
+            return False
+        return True
+
+    def _count_beside_bpf_code(self, wait: _Wait, whole: bool) -> Snapshot:
+        """This BPF program is a separate one, which also works where the other cannot."""
+        from kvmeter.counters.sources.bpf_code import code_counter
+
+        if not (process := self.vm.process()):
+            raise CannotTraceError(NOT_LOCAL)
+        found: list[Code] = []
+        with code_counter(process.pid) as count_during:
+            counted = self._count(
+                lambda ended: found.append(count_during(lambda: wait(ended))), None, whole
+            )
+        sources = counted.sources if "bpf" in counted.sources else (*counted.sources, "bpf-code")
+        return replace(counted, sources=sources, code=found[-1])
+
+    def _count(self, wait: _Wait, before: Snapshot | None, whole: bool) -> Snapshot:
         try:
             before = before or self.vm.snapshot()
         except NoStatisticsError as error:
@@ -89,11 +137,11 @@ class Sampler:
         return None
 
     def _trace_with(
-        self, tracer: Tracer, wait: _Wait, with_statistics: bool, whole: bool
+        self, tracer: Tracer, wait: _Wait, with_statistics: bool, whole: bool, **options: bool
     ) -> Snapshot:
         if not (process := self.vm.process()):
             raise CannotTraceError(NOT_LOCAL)
-        with tracer.trace(process, self.vm.seconds) as running:
+        with tracer.trace(process, self.vm.seconds, **options) as running:
             self._last_trace = running
             before = self.vm.snapshot() if with_statistics else None
             running.begin(_moment(before))
@@ -105,6 +153,7 @@ class Sampler:
             return traced
         # A trace that was cut short covers another time than the statistics, so give only one.
         if running.overflowed and whole:
+            counted = replace(counted, code=traced.code and replace(traced.code, exact=False))
             return _warned(counted, "The exits came too fast to trace throughout: use --interval.")
         if running.overflowed:
             return _warned(traced, *counted.warnings)
@@ -114,7 +163,8 @@ class Sampler:
 def with_trace(counted: Snapshot, traced: Snapshot) -> Snapshot:
     by_index = {vcpu.index: vcpu for vcpu in traced.vcpus}
     vcpus = tuple(_merged(vcpu, by_index.get(vcpu.index)) for vcpu in counted.vcpus)
-    both = replace(counted, vcpus=vcpus, sources=(*counted.sources, *traced.sources))
+    sources = (*counted.sources, *traced.sources)
+    both = replace(counted, vcpus=vcpus, sources=sources, code=traced.code)
     return _warned(both, *traced.warnings)
 
 

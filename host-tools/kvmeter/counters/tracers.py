@@ -24,6 +24,7 @@ Wishes = Mapping[str, bool | None]
 # Obstacles that all tracers have, in the same words so that each is said once.
 NOT_LOCAL = "the VM is not a process of this machine"
 NEEDS_ROOT = "the kernel does not let us trace; that takes root, and a kernel not locked down"
+NO_TRACEPOINTS = "KVM's tracepoints cannot be found; is tracefs mounted?"
 
 
 class CannotTraceError(KvmeterError):
@@ -52,10 +53,12 @@ class Tracer:
     # What its times include, for the reader of a table.
     about_times: str
 
-    def trace(self, process: LocalProcess, seconds: float) -> AbstractContextManager[Trace]:
+    def trace(
+        self, process: LocalProcess, seconds: float, **options: bool
+    ) -> AbstractContextManager[Trace]:
         # Imported late, so that a command which traces nothing starts quickly.
         module = importlib.import_module(f"kvmeter.counters.sources.{self.name}")
-        return cast(AbstractContextManager[Trace], module.trace(process, seconds))
+        return cast(AbstractContextManager[Trace], module.trace(process, seconds, **options))
 
 
 # They are tried in this order.

@@ -3,6 +3,7 @@
 
 from pathlib import Path
 
+from kvmeter.attribution.wishes import CodeWishes
 from kvmeter.counters.live import Selection
 from kvmeter.counters.tracers import Wishes
 from kvmeter.doctor.as_json import print_diagnoses_json
@@ -21,6 +22,7 @@ def consult(
     wishes: Wishes,
     experiment: Path | None,
     output: str,
+    code: CodeWishes | None = None,
 ) -> bool:
     """Returns whether anything was found. A VM that fails is an error after the others' output."""
     is_pasted = selection.everything and bool(files.about_vm or files.host_info)
@@ -29,6 +31,8 @@ def consult(
         raise KvmeterError(f"{cause}; or give evidence with --guest-info, --exits or --config")
     if files.about_vm and not (is_pasted or selection.is_single):
         raise KvmeterError("--guest-info, --exits and --config are about one VM: name only it")
+    if code and is_pasted:
+        raise KvmeterError("--symbols and --guest-memory are for a running VM: name one")
     if experiment and experiment.exists():
         raise KvmeterError(f"{experiment} exists: give --experiment a new file")
     cases = files.cases()
@@ -36,7 +40,7 @@ def consult(
     if not is_pasted:
         if len(cases) > 1:
             raise KvmeterError("the files are about several VMs: give only this one's")
-        running, failures = examine_all(selection, seconds, wishes)
+        running, failures = examine_all(selection, seconds, wishes, code)
         cases = [case.completed_by(cases[0]) for case in running]
     diagnoses = [diagnose(case) for case in cases]
     if experiment:

@@ -16,6 +16,7 @@ from kvmeter.counters.render.as_table import (
     print_regions,
     print_vcpus,
 )
+from kvmeter.counters.render.code import print_code, print_code_csv
 from kvmeter.counters.snapshot import Regions, Snapshot
 from kvmeter.counters.tracers import TRACERS
 from kvmeter.output.formats import print_json
@@ -62,6 +63,8 @@ def _print_table(reading: Reading, snapshot: Snapshot) -> None:
     if "proc" in snapshot.sources:
         print_contention(snapshot, per_ns)
     print_accesses(snapshot, per_ns)
+    if snapshot.code:
+        print_code(snapshot.code, snapshot.host, per_ns)
     print_text()
     for tracer in TRACERS:
         if tracer.name in snapshot.sources and snapshot.total("time_userspace_ns") is None:
@@ -76,6 +79,7 @@ class ReadingPrinter:
     def __init__(self, output: str, is_only: bool) -> None:
         self._output, self._is_only = output, is_only
         self._csv: CsvWriter | None = None
+        self._has_code_header = False
         self._gap = ""
         # What has just been said of each VM, which is not said again.
         self._said: dict[str, tuple[str, ...]] = {}
@@ -85,6 +89,9 @@ class ReadingPrinter:
         if self._output == "json":
             content = reading_json(reading) | (regions_json(regions) if regions else {})
             print_json(content, one_line=not self._is_only)
+        elif snapshot and snapshot.code and self._output == "csv":
+            print_code_csv(snapshot.code, snapshot.host, reading, not self._has_code_header)
+            self._has_code_header = True
         elif snapshot and self._output == "csv":
             self._csv = self._csv or CsvWriter(with_readings=True)
             self._csv.write(snapshot, regions, reading)
@@ -96,8 +103,10 @@ class ReadingPrinter:
                 print_regions(regions, snapshot.host)
         sys.stdout.flush()
         about = "" if self._is_only else f"{reading.vm}: "
+        # The last refusal also ends the command, as its error.
+        refused = snapshot.code.refused if snapshot and snapshot.code and not self._is_only else ()
         messages = (
-            tuple(f"warning: {about}{warning}" for warning in snapshot.warnings)
+            tuple(f"warning: {about}{warning}" for warning in (*snapshot.warnings, *refused))
             if snapshot
             else (f"kvmeter: {reading.error}",)
         )

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
+from kvmeter.attribution.flame import Flames
+from kvmeter.attribution.wishes import CodeWishes
 from kvmeter.counters.live import Reading, Sampler, Selection, Vm, read_each
 from kvmeter.counters.readings import around, in_parallel, intervals
 from kvmeter.counters.sources.recording import recorder, replay
@@ -27,6 +29,7 @@ class Stat:
     # Of intervals. 0 means no end.
     count: int = 1
     argv: tuple[str, ...] = ()
+    code: CodeWishes | None = None
     _command_status: int = 0
 
     def _run_command(self) -> None:
@@ -38,8 +41,18 @@ class Stat:
         if self._command_status:
             log.info("The command ended with status %d", self._command_status)
 
+    def _samplers(self, vms: Sequence[Vm]) -> dict[Vm, Sampler]:
+        if not self.code:
+            return {vm: Sampler(vm, **self.selection.narrowed(self.wishes)) for vm in vms}
+        if len(vms) > 1:
+            raise KvmeterError(f"--by-code is for one VM, and {len(vms)} were found: name one")
+        # Imported late, so that stat starts quickly without it.
+        from kvmeter.attribution.running import CodeSampler
+
+        return {vms[0]: CodeSampler(vms[0], self.code, code_is_optional=False, **self.wishes)}
+
     def _readings(self, vms: Sequence[Vm]) -> Iterator[Reading]:
-        samplers = {vm: Sampler(vm, **self.selection.narrowed(self.wishes)) for vm in vms}
+        samplers = self._samplers(vms)
         if self.argv:
             readings = around(list(samplers.values()), self._run_command)
             return (replace(reading, command=self.argv) for reading in readings)
@@ -53,6 +66,8 @@ class Stat:
         vms = self.selection.required_vms()
         printer = ReadingPrinter(self.output, self.selection.is_single and self.count == 1)
         last_errors: dict[str, str | None] = {}
+        flames = Flames(self.code.flames if self.code else ())
+        refused: tuple[str, ...] = ()
         with recorder(record, overwrite) if record else nullcontext() as save:
             for reading in self._readings(vms):
                 # The only VM, if it has never answered, is most likely misnamed.
@@ -62,6 +77,11 @@ class Stat:
                     save(reading)
                 printer.print(reading, vms[0].regions() if with_regions else None)
                 last_errors[reading.vm] = reading.error
+                if (snapshot := reading.snapshot) and snapshot.code:
+                    flames.add(snapshot.code, reading.vm, snapshot.host)
+                    refused = snapshot.code.refused
+        if refused:
+            raise KvmeterError("; ".join(refused))
         if self.selection.failure:
             raise self.selection.failure
         return 2 if any(last_errors.values()) else 1 if self._command_status else 0

@@ -9,7 +9,9 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from kvmeter.counters.live import Reading, Sampler, Selection, Vm
+from kvmeter.attribution.running import CodeSampler
+from kvmeter.attribution.wishes import CodeWishes
+from kvmeter.counters.live import Reading, Selection, Vm
 from kvmeter.counters.readings import Readers, intervals
 from kvmeter.counters.tracers import Wishes
 from kvmeter.errors import KvmeterError
@@ -28,8 +30,13 @@ _ATTRIBUTES = {
 class Watch:
     """Keeps the latest interval of each VM at hand. Its threads run until the program ends."""
 
-    def __init__(self, selection: Selection, seconds: float, wishes: Wishes) -> None:
+    def __init__(
+        self, selection: Selection, seconds: float, wishes: Wishes, code: CodeWishes | None = None
+    ) -> None:
         self._selection, self._seconds, self._wishes = selection, seconds, wishes
+        self._code = code or CodeWishes()
+        # The VM whose code is on the screen. No other is traced for that.
+        self.code_of: str | None = None
         self._listed_at: dict[str, float] = {}
         self._vms: dict[str, Vm] = {}
         self._latest: dict[str, Reading] = {}
@@ -65,8 +72,11 @@ class Watch:
             time.sleep(max(self._seconds, 1))
 
     def _follow(self, vm: Vm) -> None:
-        sampler = Sampler(vm, **self._selection.narrowed(self._wishes))
+        wishes = self._selection.narrowed(self._wishes)
+        sampler = CodeSampler(vm, self._code, code_is_optional=True, **wishes)
+        sampler.by_code = vm.name == self.code_of
         for reading in intervals(sampler, self._seconds):
+            sampler.by_code = vm.name == self.code_of
             self._has_worked |= reading.snapshot is not None
             self._latest[vm.name] = reading
             if vm.name not in self._listed_at:
@@ -93,6 +103,10 @@ def _after_key(key: int, view: View, screen: Screen) -> View:
         return replace(view, sort=SORT_KEYS[(SORT_KEYS.index(view.sort) + 1) % len(SORT_KEYS)])
     if key == ord("r"):
         return replace(view, reverse=not view.reverse)
+    if key in (ord("c"), ord("\n")):
+        return replace(view, vm=screen.vm, by_code=not view.by_code, reason=None)
+    if key == ord("n"):
+        return screen.step_reason()
     if step := {curses.KEY_UP: -1, ord("k"): -1, curses.KEY_DOWN: 1, ord("j"): 1}.get(key):
         return screen.step_vm(step)
     if step := {curses.KEY_LEFT: -1, ord("h"): -1, curses.KEY_RIGHT: 1, ord("l"): 1}.get(key):
@@ -115,12 +129,15 @@ def _run(window: curses.window, watch: Watch, view: View) -> None:
         latest = watch.latest(), watch.doubt()
         if latest != shown or key != curses.ERR:
             shown, screen = latest, Screen(latest[0], view, latest[1])
+            watch.code_of = screen.vm if view.by_code else None
             _draw(window, screen)
         key = window.getch()
         view = _after_key(key, view, screen)
 
 
-def top(selection: Selection, interval: float, sort: str, wishes: Wishes) -> None:
+def top(
+    selection: Selection, interval: float, sort: str, wishes: Wishes, code: CodeWishes | None = None
+) -> None:
     instead = "use kvmeter stat --interval 1 --count 0"
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise KvmeterError(f"top needs a terminal: {instead}")
@@ -134,4 +151,4 @@ def top(selection: Selection, interval: float, sort: str, wishes: Wishes) -> Non
     # curses would take these for the size, even after a resize.
     for name in ("LINES", "COLUMNS"):
         os.environ.pop(name, None)
-    curses.wrapper(_run, Watch(selection, interval, wishes), View(sort))
+    curses.wrapper(_run, Watch(selection, interval, wishes, code), View(sort, by_code=bool(code)))

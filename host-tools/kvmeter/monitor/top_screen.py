@@ -2,6 +2,7 @@
 """What top shows, as lines of text: the VMs, and below them one VM's vCPUs and exit reasons."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -10,14 +11,17 @@ from itertools import zip_longest
 from rich.cells import cell_len, set_cell_size
 
 from kvmeter.counters import names
+from kvmeter.counters.code import by_function
 from kvmeter.counters.readings import Reading
+from kvmeter.counters.render.code import caveats, with_callers
 from kvmeter.counters.snapshot import CONTENTION, Access, Coverage, Snapshot
 from kvmeter.monitor.printer import unseen_text
 from kvmeter.output.terminal import duration, one_line, printable, table_lines
 
 SORT_KEYS = ("exits", "time", "name", "wait")
 SMALLEST = (60, 12)
-_KEYS = "q quit  s sort  r reverse  up/down VM  left/right vCPU"
+_KEYS = "q quit  c code  s sort  r reverse  up/down VM  left/right vCPU"
+_CODE_KEYS = "q quit  c back  s sort  r reverse  up/down VM  n next reason"
 _SHARES = ("handling", "cpu", "wait", "quota")
 _LEGEND = "Shares are of one host CPU, so the sum over a VM's vCPUs can pass 100%."
 # The width that the columns of a VM take, apart from its name.
@@ -41,6 +45,9 @@ class View:
     # The VM whose details are shown, and the vCPU whose reasons are. None: the first; all.
     vm: str | None = None
     vcpu: int | None = None
+    # Whether the details are the guest's code, and for which reason. None: for all.
+    by_code: bool = False
+    reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -159,8 +166,8 @@ class Screen:
         rows = (_totals(name, r.snapshot if r else None) for name, r in readings.items())
         self._vms = _sorted(rows, view)
         self._order = [str(row.name) for row in self._vms]
-        self._vm = view.vm if view.vm in readings else next(iter(self._order), None)
-        reading = readings.get(self._vm or "")
+        self.vm = view.vm if view.vm in readings else next(iter(self._order), None)
+        reading = readings.get(self.vm or "")
         self._snapshot = reading.snapshot if reading else None
         self._vcpus: list[_Row] = []
         if snapshot := self._snapshot:
@@ -170,19 +177,32 @@ class Screen:
         self._view = view if has_vcpu else replace(view, vcpu=None)
 
     def step_vm(self, step: int) -> View:
-        if self._vm is None:
+        if self.vm is None:
             return self._view
-        place = min(max(self._order.index(self._vm) + step, 0), len(self._order) - 1)
+        place = min(max(self._order.index(self.vm) + step, 0), len(self._order) - 1)
         return replace(self._view, vm=self._order[place], vcpu=None)
 
     def step_vcpu(self, step: int) -> View:
         choices = [None, *sorted(int(row.name) for row in self._vcpus)]
         place = (choices.index(self._view.vcpu) + step) % len(choices)
-        return replace(self._view, vm=self._vm, vcpu=choices[place])
+        return replace(self._view, vm=self.vm, vcpu=choices[place])
+
+    def step_reason(self) -> View:
+        """To the code of the next reason, from the commonest down."""
+        snapshot, reason = self._snapshot, self._view.reason
+        counts: Counter[str] = Counter()
+        if snapshot and snapshot.code:
+            for row in snapshot.code.rows:
+                counts[row.reason] += row.count
+        elif snapshot and "reasons" not in snapshot.unseen:
+            counts.update({str(row.name): round(row.exits or 0) for row in _reasons(snapshot)})
+        choices = [None, *(name for name, _ in counts.most_common()), None]
+        following = choices[choices.index(reason if reason in counts else None) + 1]
+        return replace(self._view, vm=self.vm, by_code=True, reason=following)
 
     def _vm_row(self, row: _Row, name_width: int) -> list[str]:
         reading = self._readings[str(row.name)]
-        name = f"{'>' if row.name == self._vm else ' '}{_fit(str(row.name), name_width)}"
+        name = f"{'>' if row.name == self.vm else ' '}{_fit(str(row.name), name_width)}"
         if not reading or not (snapshot := reading.snapshot):
             return [name, "down" if reading else "measuring"]
         reasons = _sorted(_reasons(snapshot), View())
@@ -236,8 +256,41 @@ class Screen:
             pane += ["", *table("", details, room - len(pane))[1:]]
         return pane
 
+    def _code_pane(self, snapshot: Snapshot, room: int, width: int) -> list[str]:
+        title = f"code behind {self._view.reason or 'all reasons'}"
+        if not snapshot.code:
+            return [title, "  measuring"]
+        scale = 1e9 / (snapshot.interval_ns or 1)
+        shown = [
+            r for r in by_function(snapshot.code.rows) if self._view.reason in (None, r.reason)
+        ]
+        rows = {
+            _Row(
+                f"{with_callers(r)} {r.reason} {r.mode}", r.count * scale, (r.time_ns or 0) * scale
+            ): r
+            for r in shown
+        }
+        cells = [
+            [
+                _fit(with_callers(code), min(width - 46, 80)),
+                code.reason,
+                code.mode or "n/a",
+                _rate(row.exits),
+                duration(code.time_ns / code.count) if code.time_ns else "n/a",
+            ]
+            for row in _sorted(rows, self._view)
+            if (code := rows[row])
+        ]
+        return _table([title, "reason", "mode", "exits/s", "each"], cells, room - 1, {0, 1, 2})
+
+    def _counter_panes(self, snapshot: Snapshot, room: int, width: int) -> list[str]:
+        vcpus = self._vcpu_pane(snapshot, room)
+        indent = max(map(len, vcpus)) + 2
+        panes = zip_longest(vcpus, self._reason_pane(snapshot, room, width - indent), fillvalue="")
+        return [f"{left:<{indent}}{right}" for left, right in panes]
+
     def _details(self, width: int, room: int) -> list[Line]:
-        reading = self._readings.get(self._vm or "")
+        reading = self._readings.get(self.vm or "")
         if not reading or not (snapshot := self._snapshot):
             text = printable(reading.error or "") if reading else ""
             return [(line, Style.PLAIN) for line in textwrap.wrap(text, width)]
@@ -246,12 +299,16 @@ class Screen:
         notes += (
             ["*: only in part."] if any(_partial(snapshot, g) for g in ("timing", "cr3")) else []
         )
+        if self._view.by_code and (code := snapshot.code):
+            notes = [
+                *(f"{refusal}." for refusal in code.refused),
+                *caveats(code),
+                *snapshot.warnings,
+            ]
         footer = textwrap.wrap(printable(" ".join(notes)), width, max_lines=max(room // 4, 1))
         room -= 1 + len(footer)
-        vcpus = self._vcpu_pane(snapshot, room)
-        indent = max(map(len, vcpus)) + 2
-        panes = zip_longest(vcpus, self._reason_pane(snapshot, room, width - indent), fillvalue="")
-        heading, *rows = (f"{left:<{indent}}{right}" for left, right in panes)
+        pane = self._code_pane if self._view.by_code else self._counter_panes
+        heading, *rows = pane(snapshot, room, width)
         rows += [""] * (room - 1 - len(rows))
         source = f"Source: {' + '.join(snapshot.sources)}, on {snapshot.host.description}"
         return [
@@ -273,11 +330,11 @@ class Screen:
             [self._vm_row(row, name_width) for row in self._vms],
             max((height - 4) // 3, 2),
             {0, 8, 9},
-            self._order.index(self._vm) if self._vm else 0,
+            self._order.index(self.vm) if self.vm else 0,
         )
         vms = vms or ["  no VM was found" if self._doubt else "  no VM is running"]
         lines = [
-            (f"{order:<20}{_KEYS}", Style.PLAIN),
+            (f"{order:<18}{_CODE_KEYS if self._view.by_code else _KEYS}", Style.PLAIN),
             (heading, Style.HEADING),
             *((line, Style.CHOSEN if line.startswith(">") else Style.PLAIN) for line in vms),
             (_LEGEND if self._vms else "", Style.PLAIN),

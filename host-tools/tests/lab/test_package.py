@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from kvmeter.build.bpf_object import PLACE, bpf_object
+from kvmeter.build.bpf_object import PLACES, bpf_object
 from kvmeter.version import VERSION
 from support import KVMETER, PATIENCE, slow
 
@@ -52,7 +52,8 @@ def test_an_installed_kvmeter_works_by_itself(tmp_path, way):
     run(pip, "install", "--no-compile", wanted, cwd=tmp_path)
     shutil.rmtree(source)
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
-    assert (packages / PLACE).read_bytes() == bpf_object().read_bytes()
+    for name, place in PLACES.items():
+        assert (packages / place).read_bytes() == bpf_object(name).read_bytes()
     assert not (packages / "ziglang").exists()
 
     def as_json(*arguments, program=kvmeter, status=0):

@@ -3,30 +3,18 @@
 
 import base64
 import json
-import os
-import shutil
 from dataclasses import replace
 
 import pytest
+from browser import opened
 from defusedxml import ElementTree
 from kvmeter.experiments.render.report import write_html
 from kvmeter.experiments.results import Design, Factor, Published, Skipped
-from selenium import webdriver
 from selenium.webdriver.common.by import By
 from synthetic import CR3_COST, INTEL, make_result
 
 MARKUP = "<b id=x>&amp;</b>"
 FORMULA = r"$\frac$ 页"
-FLAGS = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync --disable-dev-shm-usage"
-)
-
-
-def installed(program):
-    path = shutil.which(program)
-    assert path, f"{program} is not on PATH: install chromium and chromium-driver"
-    return path
 
 
 def users_own():
@@ -50,15 +38,7 @@ def page(tmp_path_factory):
     directory = tmp_path_factory.mktemp("page")
     path = directory / "report.html"
     write_html([make_result(noise=0.01), make_result(CR3_COST, blocks=1), users_own()], path)
-    options = webdriver.ChromeOptions()
-    options.binary_location = installed("chromium")
-    for flag in (*FLAGS.split(), f"--user-data-dir={directory / 'profile'}"):
-        options.add_argument(flag)
-    if os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(installed("chromedriver"))) as browser:
-        browser.get(path.as_uri())
+    with opened(path) as browser:
         yield browser
 
 

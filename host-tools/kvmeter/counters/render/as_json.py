@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from kvmeter.counters import names
 from kvmeter.counters.readings import Reading
+from kvmeter.counters.render.code import code_json
 from kvmeter.counters.snapshot import CONTENTION, Regions, Snapshot, VcpuCounters
 from kvmeter.model.histograms import percentile_bounds
 from kvmeter.output.formats import Json
@@ -37,6 +38,7 @@ def snapshot_json(snapshot: Snapshot) -> Json:
         "timestamp_ns": snapshot.timestamp_ns,
         "interval_ns": snapshot.interval_ns,
         "vcpus": [_vcpu(vcpu) for vcpu in snapshot.vcpus],
+        **code_json(snapshot.code),
     }
 
 

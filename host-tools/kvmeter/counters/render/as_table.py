@@ -19,7 +19,7 @@ def _total(vcpus: Vcpus, name: str) -> int:
     return sum(vcpu.counter(name) or 0 for vcpu in vcpus)
 
 
-def _number(value: float) -> str:
+def number_text(value: float) -> str:
     if isinstance(value, int):
         return f"{value:,}"
     return f"{value:.2g}" if 0 < value < 10 else f"{value:,.0f}"
@@ -35,7 +35,9 @@ def cell(vcpus: Vcpus, name: str, per_ns: int | None = None) -> str:
     group = names.GROUP_OF.get(name)
     partial = group and any(vcpu.coverage(group) is not Coverage.FULL for vcpu in vcpus)
     total = sum(vcpu.rate(name, per_ns) or 0.0 for vcpu in vcpus) if per_ns else _total(vcpus, name)
-    return ("*" if partial else "") + (duration(total) if name.endswith("_ns") else _number(total))
+    return ("*" if partial else "") + (
+        duration(total) if name.endswith("_ns") else number_text(total)
+    )
 
 
 def _busiest(vcpus: Vcpus, candidates: Sequence[str]) -> list[str]:
@@ -83,12 +85,12 @@ def _percentile(buckets: Sequence[int], percent: int) -> str:
     return f">= {duration(low)}" if high is None else f"< {duration(high)}"
 
 
-def _time_label(host: HostInfo) -> str:
+def time_label(host: HostInfo) -> str:
     return {True: "EMULATED time", False: "host time", None: "time, maybe emulated"}[host.emulated]
 
 
 def _print_times(vcpus: Vcpus, host: HostInfo, per_ns: int | None) -> None:
-    label = _time_label(host)
+    label = time_label(host)
     reasons = sorted({*names.EXITS, *(name for vcpu in vcpus for name in vcpu.exit_reasons)})
     handling = _busiest(vcpus, [f"{name}_ns" for name in reasons])
     away = [name for name in names.AWAY if any(name in vcpu.stats for vcpu in vcpus)]
@@ -106,7 +108,7 @@ def _print_times(vcpus: Vcpus, host: HostInfo, per_ns: int | None) -> None:
 
 
 def print_contention(snapshot: Snapshot, per_ns: int | None) -> None:
-    label = _time_label(snapshot.host)
+    label = time_label(snapshot.host)
     rows = [(name, name) for name in CONTENTION]
     _print_rows(f"per second: {label}" if per_ns else label, snapshot.vcpus, rows, per_ns)
 
@@ -116,11 +118,11 @@ def print_accesses(snapshot: Snapshot, per_ns: int | None) -> None:
         return
     print_text()
     print_table(
-        ["access", "per second" if per_ns else "count", f"{_time_label(snapshot.host)} each", ""],
+        ["access", "per second" if per_ns else "count", f"{time_label(snapshot.host)} each", ""],
         (
             [
                 access.name,
-                _number(1e9 * access.count / per_ns if per_ns else access.count),
+                number_text(1e9 * access.count / per_ns if per_ns else access.count),
                 duration(access.time_ns / access.count) if access.time_ns else "n/a",
                 access.meaning or "",
             ]

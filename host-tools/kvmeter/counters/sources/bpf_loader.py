@@ -33,13 +33,13 @@ _BTF = Path("/sys/kernel/btf")
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC
 
 
-def object_code() -> bytes:
-    installed = resources.files("kvmeter.counters.sources") / "bpf_program" / "exits.o"
+def object_code(name: str = "exits") -> bytes:
+    installed = resources.files("kvmeter.counters.sources") / "bpf_program" / f"{name}.o"
     if installed.is_file():
         return installed.read_bytes()
     from kvmeter.build.bpf_object import bpf_object
 
-    return bpf_object().read_bytes()
+    return bpf_object(name).read_bytes()
 
 
 def _vendor() -> Vendor:
@@ -51,7 +51,7 @@ def _vendor() -> Vendor:
     raise CannotTraceError("this machine's KVM runs on neither VT-x nor AMD-V")
 
 
-def _check_machine() -> None:
+def check_machine() -> None:
     with suppress(FileNotFoundError):
         if Path("/proc/self/ns/pid").stat().st_ino != _FIRST_PID_NAMESPACE:
             raise CannotTraceError("this container does not share the host's process ids")
@@ -86,7 +86,7 @@ class Program:
 
     def __init__(self, detailed: bool) -> None:
         vendor = _vendor()
-        _check_machine()
+        check_machine()
         self.detailed = detailed
         self._size = _DETAILED_RECORDS if detailed else _RECORDS
         # A record that was given up waits longest, in case its thread was still writing to it.

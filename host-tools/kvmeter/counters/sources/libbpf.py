@@ -8,8 +8,8 @@ import ctypes
 import functools
 import os
 from collections.abc import Collection, Mapping
-from contextlib import ExitStack
-from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from contextlib import ExitStack, suppress
+from ctypes import byref, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 _LOG_BYTES = 1 << 16
@@ -17,9 +17,13 @@ _LOG_BYTES = 1 << 16
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "bpf_link__destroy": (c_int, c_void_p),
     "bpf_map__fd": (c_int, c_void_p),
+    "bpf_map__key_size": (c_uint32, c_void_p),
+    "bpf_map__max_entries": (c_uint32, c_void_p),
     "bpf_map__set_initial_value": (c_int, c_void_p, c_char_p, c_size_t),
     "bpf_map__set_max_entries": (c_int, c_void_p, c_uint32),
+    "bpf_map__value_size": (c_uint32, c_void_p),
     "bpf_map_delete_elem": (c_int, c_int, c_char_p),
+    "bpf_map_lookup_batch": (c_int, c_int, *[c_void_p] * 6),
     "bpf_map_update_elem": (c_int, c_int, c_char_p, c_char_p, c_uint64),
     "bpf_object__close": (None, c_void_p),
     "bpf_object__find_map_by_name": (c_void_p, c_void_p, c_char_p),
@@ -94,6 +98,25 @@ class BpfObject(ExitStack):
 
     def store(self, name: str, key: bytes, value: bytes) -> None:
         _call("bpf_map_update_elem", self.descriptor(name), key, value, 0)
+
+    def entries(self, name: str) -> bytes:
+        """Each key of a hash table, followed by its value."""
+        most, key_size, value_size = (
+            _call(f"bpf_map__{what}", self._map(name))
+            for what in ("max_entries", "key_size", "value_size")
+        )
+        keys, values = (ctypes.create_string_buffer(most * n) for n in (key_size, value_size))
+        count, position = c_uint32(most), c_uint64()
+        # This is how the kernel says that it has reached the end.
+        with suppress(FileNotFoundError):
+            places = (byref(position), keys, values, byref(count))
+            _call("bpf_map_lookup_batch", self.descriptor(name), None, *places, None)
+        columns = ((memoryview(keys), key_size), (memoryview(values), value_size))
+        return b"".join(
+            column[n * size : (n + 1) * size]
+            for n in range(count.value)
+            for column, size in columns
+        )
 
     def delete(self, name: str, key: bytes) -> None:
         _call("bpf_map_delete_elem", self.descriptor(name), key)

@@ -14,10 +14,11 @@ from queue import SimpleQueue
 
 from kvmeter.cleanup import owned_process
 from kvmeter.counters.snapshot import Snapshot
+from kvmeter.counters.sources.code_tally import CodeTally
 from kvmeter.counters.sources.exit_tally import ExitTally
 from kvmeter.counters.sources.perf_stream import PerfStream
 from kvmeter.counters.sources.processes import LocalProcess
-from kvmeter.counters.tracers import NEEDS_ROOT, CannotTraceError
+from kvmeter.counters.tracers import NEEDS_ROOT, NO_TRACEPOINTS, CannotTraceError
 from kvmeter.errors import KvmeterError
 from kvmeter.hosts.info import this_machine
 
@@ -38,7 +39,7 @@ def _refusal(messages: str) -> str:
     if re.search(r"permi|paranoid|access|lockdown", messages, re.I):
         return NEEDS_ROOT
     if re.search(r"unknown tracepoint|unable to find|not mounted", messages, re.I):
-        return "KVM's tracepoints cannot be found; is tracefs mounted?"
+        return NO_TRACEPOINTS
     lines = [line.strip() for line in messages.splitlines() if line.strip() not in ("", "Error:")]
     return f"perf failed: {lines[0][:200]}" if lines else "perf failed, and did not say why"
 
@@ -146,11 +147,12 @@ class PerfTrace:
             ("perf",),
             tuple(warnings),
             time.monotonic_ns(),
+            tally.code() if isinstance(tally, CodeTally) else None,
         )
 
 
 @contextmanager
-def trace(process: LocalProcess, seconds: float) -> Iterator[PerfTrace]:
+def trace(process: LocalProcess, seconds: float, by_code: bool = False) -> Iterator[PerfTrace]:
     """Only this VM's threads are traced, so other VMs pay nothing."""
     if not shutil.which("perf"):
         raise CannotTraceError("perf is not installed")
@@ -158,7 +160,7 @@ def trace(process: LocalProcess, seconds: float) -> Iterator[PerfTrace]:
     threads = vcpu_threads or process.threads()
     if not threads:
         raise KvmeterError("the VM has stopped")
-    tally = ExitTally()
+    tally = CodeTally() if by_code else ExitTally()
     pages = 1 << max(_BUFFER_PAGES // len(threads), 16).bit_length() - 1
     argv = [
         *("perf", "record", "--output=-", "--no-bpf-event", "--per-thread", "--timestamp"),

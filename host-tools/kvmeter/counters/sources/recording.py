@@ -107,6 +107,9 @@ def _fault(snapshot: Snapshot) -> str | None:
         for access in vcpu.accesses or ():
             if not (0 < access.count < 2**64 and 0 <= (access.time_ns or 0) < 2**64):
                 return f"an access of vCPU {vcpu.index} has an impossible count or time"
+    for row in snapshot.code.rows if snapshot.code else ():
+        if not (0 < row.count < 2**64 and 0 <= (row.time_ns or 0) < 2**64):
+            return "a row of its code has an impossible count or time"
     return None
 
 

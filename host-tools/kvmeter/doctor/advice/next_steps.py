@@ -14,8 +14,8 @@ WAITING = "Add `virsh domstats NAME` to --exits, or run doctor on the VM's host.
 KERNEL_LOG = "Add the host's `dmesg | grep _lock` to --exits."
 STATUS = "Add the output of `virsh domstats NAME`, or of `info status`, to --exits."
 GUEST_CODE = (
-    "To find the code, run `perf top -e cpu-clock` in a Linux guest. On the host, "
-    "`perf record -e kvm:kvm_exit -p PID sleep 1` and `perf script` give each exit's address."
+    "To find the code, run `kvmeter stat NAME --interval 5 --by-code` as root on the VM's host. "
+    "With --guest-memory, it also names the functions of a Linux guest's kernel."
 )
 
 

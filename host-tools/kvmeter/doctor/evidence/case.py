@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from kvmeter.counters.code import Code
 from kvmeter.doctor.evidence.activity import Activity
 from kvmeter.doctor.evidence.config import VmConfig
 from kvmeter.doctor.evidence.cpu_info import CpuInfo
@@ -24,6 +25,8 @@ class Case:
     vm: str | None = None
     # doctor watched it run, so can be asked to look closer.
     running: bool = False
+    # Its exits by guest code, if the user has given a way to name that.
+    code: Code | None = None
 
     def hosts_have(self, flag: str) -> bool | None:
         return _of_all([host.has(flag) for host in self.hosts])
@@ -68,7 +71,9 @@ class Case:
                 notes=config.notes + brought.config.notes,
             )
         hosts, activities = self.hosts + brought.hosts, self.activities + brought.activities
-        return Case(brought.guests, hosts, config, activities, self.vm, running=True)
+        return replace(
+            self, guests=brought.guests, hosts=hosts, config=config, activities=activities
+        )
 
 
 def _of_all(answers: Sequence[bool | None]) -> bool | None:

@@ -6,8 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from kvmeter.attribution.running import CodeSampler
+from kvmeter.attribution.wishes import CodeWishes
 from kvmeter.counters import live
+from kvmeter.counters.code import Code
 from kvmeter.counters.readings import in_parallel
+from kvmeter.counters.render.code import caveats
 from kvmeter.counters.tracers import Wishes
 from kvmeter.doctor.evidence.activity import Activity
 from kvmeter.doctor.evidence.case import Case
@@ -73,6 +77,15 @@ def _watch(vm: live.Vm, seconds: float, wishes: Wishes) -> Activity:
     return replace(activity, faults_ever=vm.snapshot().total("pf_fixed"))
 
 
+def _with_code(case: Case, vm: live.Vm, seconds: float, wishes: Wishes, asked: CodeWishes) -> Case:
+    """It takes an interval of its own, because its tracer makes each exit slower."""
+    sampler = CodeSampler(vm, asked, code_is_optional=True, **wishes)
+    code = sampler.interval(seconds).code or Code(())
+    watched, *others = case.activities
+    notes = (*watched.notes, *caveats(code), *(f"{refusal}." for refusal in code.refused))
+    return replace(case, code=code, activities=(replace(watched, notes=notes), *others))
+
+
 def _examine(vm: live.Vm, seconds: float, wishes: Wishes) -> tuple[Case, str | None]:
     """Also returns why its exits could not be read, since the settings are worth judging still."""
     config = _configuration(vm)
@@ -100,7 +113,7 @@ def _examine(vm: live.Vm, seconds: float, wishes: Wishes) -> tuple[Case, str | N
 
 
 def examine_all(
-    selection: live.Selection, seconds: float, wishes: Wishes
+    selection: live.Selection, seconds: float, wishes: Wishes, code: CodeWishes | None = None
 ) -> tuple[list[Case], dict[str, str]]:
     """Returns the VMs that answered, and why each of the others did not."""
     vms = selection.required_vms()
@@ -110,6 +123,8 @@ def examine_all(
     def job(vm: live.Vm) -> Iterator[live.Reading]:
         try:
             cases[vm.name], failure = _examine(vm, seconds, wishes)
+            if code and not failure and cases[vm.name].activities:
+                cases[vm.name] = _with_code(cases[vm.name], vm, seconds, wishes, code)
         except (KvmeterError, OSError) as error:
             failure = str(error)
         except (LookupError, TypeError) as error:

@@ -73,11 +73,13 @@ def _explain(storm: Storm) -> Finding:
                 f"The busiest places by {kind}: {_shares(busiest(places, _TOP), exits)}."
             )
     unseen = [kind for kind in kinds if worst.places.get(kind) is None]
+    advice = [next_steps.exits_by(storm.case, *unseen)] if unseen else []
     return storm.finding(
         "The guest spends much of its time on exits, and no rule explains them",
         "unexplained exits",
-        [next_steps.exits_by(storm.case, *unseen) if unseen else next_steps.GUEST_CODE],
+        [*advice, next_steps.GUEST_CODE],
         evidence=evidence,
+        reasons=[reason for reason, _ in top if reason not in _WAITING],
     )
 
 

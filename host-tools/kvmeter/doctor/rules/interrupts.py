@@ -112,6 +112,7 @@ def _explain_pause(storm: Storm) -> Finding:
             next_steps.GUEST_CODE,
         ],
         change=Change(("kvm-pv-unhalt",) if is_linux else ()),
+        reasons=("pause",),
     )
 
 

@@ -2,9 +2,11 @@
 """When many exits are too many, and how to say what they cost."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
+from kvmeter.counters.code import Code, by_function
+from kvmeter.counters.render.code import with_callers
 from kvmeter.doctor.advice import next_steps
 from kvmeter.doctor.advice.change import Change
 from kvmeter.doctor.evidence.activity import Activity, Tally, add_up
@@ -18,6 +20,8 @@ FEWEST_WITHOUT_RATE = 5_000
 _ASSUMED_VCPUS = 2
 # A lab on this machine's clock takes at least so many times as long over an exit as hardware.
 _LAB_SLOWDOWN = 10
+_MOST_CULPRITS = 3
+_LEAST_SHARE = 0.05
 
 Measure = Callable[[Activity, Case], Tally | None]
 
@@ -150,6 +154,17 @@ class Storm:
             return f"These exits come from few vCPUs. {vcpus} were assumed; --config would tell."
         return None
 
+    def _culprits(self, reasons: Collection[str]) -> Iterator[str]:
+        code, reasons = self.case.code or Code(()), reasons or self.cause.reasons
+        rows = [row for row in by_function(code.rows) if row.reason in reasons]
+        total = sum(row.count for row in rows)
+        if culprits := [
+            f"{with_callers(row)} ({row.reason}, {row.count / total:.0%})"
+            for row in rows[:_MOST_CULPRITS]
+            if row.count >= _LEAST_SHARE * total
+        ]:
+            yield f"The guest's code that makes these exits: {', '.join(culprits)}."
+
     def finding(
         self,
         title: str,
@@ -161,7 +176,9 @@ class Storm:
         price: Price = NO_PRICE,
         condition: str | None = None,
         gain: str | None = None,
+        reasons: Collection[str] = (),
     ) -> Finding:
+        """`reasons` are those whose guest code is to blame, if they are not the cause's own."""
         activity, tally, assumed_us = self.activity, self.tally, self.cause.assumed_us
         if not self.cause.threshold.timed:
             tally = Tally(tally.count)
@@ -172,7 +189,7 @@ class Storm:
         return Finding(
             self.cause.id,
             title,
-            (how_many(tally.count, what, activity), *evidence),
+            (how_many(tally.count, what, activity), *evidence, *self._culprits(reasons)),
             gain or host_time(tally, activity, assumed_us),
             tuple(advice),
             change or Change(),
