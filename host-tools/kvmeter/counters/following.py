@@ -39,8 +39,8 @@ class Follower:
                 return self._traced(vm.process())
             except CannotTraceError as obstacle:
                 raise NoStatisticsError(f"{error}; and {obstacle}") from None
-        wanted = "times" if self._timing else "reasons"
-        if self._bpf is False or not (self._bpf or wanted in counted.unseen):
+        is_counted = counted.total("exit_other_ns" if self._timing else "exit_other") is not None
+        if self._bpf is False or (is_counted and not self._bpf):
             self._watch = None
             return counted
         # To find the process may take a connection of its own, so it is kept while the VM lasts.

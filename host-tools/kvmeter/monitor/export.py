@@ -42,17 +42,16 @@ class Exporter:
         failed = {name for name, series in self._latest.copy().items() if series.error}
         self._digests = {vm.name: digest for vm in vms if (digest := self._digests.get(vm.name))}
         self._followers = {vm.name: kept for vm in vms if (kept := self._followers.get(vm.name))}
-        silent = VmDigest(self._per_vcpu)
-        self._latest = {
-            vm.name: silent(Reading(vm.name, error=f"{vm.name} did not answer in time"))
-            for vm in vms
-        }
+        self._latest = {}
         healthy = self._readers.start((vm for vm in vms if vm.name not in failed), quick=True)
         doubtful = self._readers.start(vm for vm in vms if vm.name in failed)
         now = time.monotonic()
         # This is just past the VM's own deadline, whose message says more than ours.
         self._readers.wait(healthy, now, self._selection.seconds + _SECOND_CHANCE_SECONDS)
         self._readers.wait(doubtful, now, _SECOND_CHANCE_SECONDS)
+        for name in [vm.name for vm in vms if vm.name not in self._latest]:
+            silent = Reading(name, error=f"{name} did not answer in time")
+            self._latest.setdefault(name, VmDigest(self._per_vcpu)(silent))
         return [self._latest[vm.name] for vm in vms]
 
     def _say_news(self, vms: list[VmSeries]) -> None:
