@@ -108,6 +108,15 @@ def reasons(counters):
     return {n: counters[n] for n in counters if n in (*names.EXITS, "exits") and counters[n]}
 
 
+def assert_times_fit_their_buckets(vcpu):
+    """Bucket n has the times of n bits."""
+    for group in ("paging", "msr", "insn", "memory"):
+        reasons = [reason for reason, own in names.CLASS_OF.items() if own == group]
+        total = sum(vcpu["counters"][f"exit_{reason}_ns"] or 0 for reason in reasons)
+        most = sum(n << bits for bits, n in enumerate(vcpu["histograms"][names.HISTOGRAMS[group]]))
+        assert 0 < most / 2 <= total < most
+
+
 def check_the_design(lab):
     """With shadow paging, since the guest's accesses to CR3 and its page faults then exit too."""
     load_kvm(lab, shadow_paging(lab), variant="stock")
@@ -130,6 +139,7 @@ def check_the_design(lab):
         assert sum(vcpu["histograms"]["exit_class_msr_hist"]) == sum(
             counters[name] for name in ("exit_msr_read", "exit_msr_write")
         )
+        assert_times_fit_their_buckets(vcpu)
         times = {a["address"]: a["time_ns"] for a in vcpu["accesses"] if a["kind"] == "cpuid"}
         assert sum(times.values()) == counters["exit_cpuid_ns"] > 0
     assert shown["vcpus"][0]["counters"]["exit_page_fault"] > 0
@@ -173,10 +183,12 @@ def check_that_sleep_is_apart(lab):
 
 
 def check_that_preemption_is_apart(lab):
-    hogs = f"for n in $(seq {2 * lab.spec.cpus}); do while :; do :; done & done; wait"
+    """Both are pinned, or the scheduler might give the vCPU a CPU of its own."""
     with start_guest(lab, guest_spec("misbehave", "spin")) as guest:
         wait_for(guest, "misbehaving")
-        with lab.start(["sh", "-c", hogs], ROOT):
+        (vcpu,) = guest.qmp.execute("query-cpus-fast")
+        lab.output("taskset", "-p", "2", str(vcpu["thread-id"]))
+        with lab.start(["taskset", "2", "sh", "-c", "while :; do :; done"], ROOT):
             result = kvmeter_in(lab, *STAT, "--interval", 5)
     assert result.returncode == 0, result.stderr
     counters = json.loads(result.stdout)["vcpus"][0]["counters"]

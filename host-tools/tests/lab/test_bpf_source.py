@@ -27,7 +27,7 @@ ON_AMD = (
 MATRIX = {
     ("amd", "6.1"): ("stock", ON_AMD),
     ("amd", "6.12"): ("stock", ON_AMD),
-    ("intel", "6.1"): ("stock", [checks.check_the_reasons_alone]),
+    ("intel", "6.1"): ("stock", [checks.check_the_design]),
     ("intel", "6.12"): (
         "patched",
         [

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from kvmeter.build import bpf_object
 from kvmeter.counters.reason_codes import Vendor
 from kvmeter.counters.sources import bpf, bpf_loader, bpf_records
-from kvmeter.counters.sources.bpf_records import Config, Copy, Details, Record, counters
+from kvmeter.counters.sources.bpf_records import Config, Details, Record, counters
 from kvmeter.counters.sources.processes import local_process
 from kvmeter.counters.tracers import CannotTraceError
 from support import assert_refused, kvmeter
@@ -66,7 +66,7 @@ def test_the_tables_lead_to_the_common_names(vendor, code, detail, reason):
     config, record = bpf_records.config_for(vendor, False), Record()
     number = config.by_code[code]
     record.exits[number if detail is None else config.by_detail[number - 1][detail]] = 7
-    vcpu = counters(0, Copy(record), Copy(), times=False, addresses=False)
+    vcpu = counters(0, record, Record(), addresses=False)
     assert {name: n for name, n in vcpu.stats.items() if n} == {"exits": 7, f"exit_{reason}": 7}
     assert (vcpu.counter(f"exit_{reason}_ns"), vcpu.counter("exit_invalid_state")) == (None, None)
 
@@ -77,13 +77,13 @@ def test_evictions_lose_no_access_and_invent_none(earlier, later):
     record, copies = Details(), []
     entry, evicted = record.accesses[0], record.accesses[OTHER_PORT_READS]
     for ports in (earlier, later):
-        for key in (port << 4 | PORT_READ for port in ports):
+        for key in (PORT_READ << 61 | port for port in ports):
             if entry.key != key:
                 evicted.weight += entry.weight - entry.inherited
                 entry.key, entry.inherited = key, entry.weight
             entry.weight += 1
-        copies.append(Copy(details=Details.from_buffer_copy(record)))
-    accesses = counters(0, copies[1], copies[0], times=False, addresses=True).accesses
+        copies.append(Details.from_buffer_copy(record))
+    accesses = counters(0, copies[1], copies[0], addresses=True).accesses
     assert sum(access.count for access in accesses) == len(later)
     assert all(a.count <= later.count(a.address) for a in accesses if a.address is not None)
 

@@ -14,7 +14,7 @@ import psutil
 
 from kvmeter.counters.snapshot import Snapshot
 from kvmeter.counters.sources.bpf_loader import Program
-from kvmeter.counters.sources.bpf_records import Copy, counters
+from kvmeter.counters.sources.bpf_records import Record, counters
 from kvmeter.counters.sources.processes import LocalProcess
 from kvmeter.counters.tracers import NEEDS_ROOT, CannotTraceError
 from kvmeter.errors import KvmeterError
@@ -26,7 +26,7 @@ _lock = threading.RLock()
 _programs = weakref.WeakValueDictionary[bool, Program]()
 _refusals: dict[bool, str] = {}
 # A copy of each vCPU's record, by KVM's number for the vCPU.
-_Records = Mapping[int, Copy]
+_Records = Mapping[int, Record]
 
 
 def _program(detailed: bool) -> Program:
@@ -64,13 +64,13 @@ class Watch:
     def snapshot(self, process: LocalProcess, before: _Records | None = None) -> Snapshot:
         """Since the watch began, or with addresses since `before` was read."""
         records, read_at = self.records(), time.monotonic_ns()
-        idle, seen = Copy(), (self._program.detailed, before is not None)
+        idle, addresses = self._program.record_type(), before is not None
         pairs = [(now, (before or {}).get(vcpu_id, idle)) for vcpu_id, now in records.items()]
         by_index = dict(enumerate(pairs))
         if indexes := process.vcpu_threads():
-            by_thread = {now.record.thread: (now, earlier) for now, earlier in pairs}
+            by_thread = {now.thread: (now, earlier) for now, earlier in pairs}
             by_index = {index: by_thread.get(tid, (idle, idle)) for tid, index in indexes.items()}
-        vcpus = tuple(counters(n, *by_index[n], *seen) for n in sorted(by_index))
+        vcpus = tuple(counters(n, *by_index[n], addresses) for n in sorted(by_index))
         return Snapshot(this_machine(), vcpus, self._epoch, read_at, None, ("bpf",), (), read_at)
 
 

@@ -16,13 +16,14 @@ from pathlib import Path
 
 from kvmeter.counters.reason_codes import Vendor
 from kvmeter.counters.sources import libbpf
-from kvmeter.counters.sources.bpf_records import Copy, Details, Record, config_for
+from kvmeter.counters.sources.bpf_records import Details, Record, config_for
 from kvmeter.counters.tracers import NEEDS_ROOT, CannotTraceError
 
 _RECORDS = 1 << 14
 # The kernel's memory for details is taken at once, so it is in proportion to the machine.
 _DETAILED_RECORDS = min(max(32 * (os.cpu_count() or 1), 1024) + 1, _RECORDS)
-_RECORD_BYTES, _DETAILS_BYTES = ctypes.sizeof(Record), ctypes.sizeof(Details)
+# The table of CPUs comes before the records.
+_CPUS_BYTES = 8192 * 64
 # The kernel's PID_MAX_LIMIT.
 _THREADS = 1 << 22
 DETAIL_PROGRAMS = (
@@ -87,7 +88,8 @@ class Program:
     def __init__(self, detailed: bool) -> None:
         vendor = _vendor()
         check_machine()
-        self.detailed = detailed
+        self.record_type = Details if detailed else Record
+        self._stride = ctypes.sizeof(self.record_type)
         self._size = _DETAILED_RECORDS if detailed else _RECORDS
         # A record that was given up waits longest, in case its thread was still writing to it.
         self._free = deque(range(1, self._size))
@@ -99,20 +101,18 @@ class Program:
                 loaded.set_entries("details", self._size)
                 loaded.set_entries("threads", _THREADS // 4)
             loaded.attach([*(DETAIL_PROGRAMS if detailed else ()), on_exit])
-            self._records = mmap.mmap(loaded.descriptor(".bss"), self._size * _RECORD_BYTES)
-            if detailed:
-                self._details = mmap.mmap(loaded.descriptor("details"), self._size * _DETAILS_BYTES)
+            name, start = ("details", 0) if detailed else (".bss", _CPUS_BYTES)
+            length = self._size * self._stride
+            self._records = mmap.mmap(loaded.descriptor(name), length, offset=start)
         except OSError as error:
             loaded.close()
             raise CannotTraceError(_refusal(error, loaded.verifier_log, vendor)) from error
         weakref.finalize(self, loaded.close).atexit = False
         # The first word of each record. Clearing it makes the vCPU's next exit look itself up.
-        self._ready = memoryview(self._records).cast("Q")[:: _RECORD_BYTES // 8]
+        self._ready = memoryview(self._records).cast("Q")[:: self._stride // 8]
 
     def _clear(self, number: int) -> None:
-        struct.pack_into(f"{_RECORD_BYTES}x", self._records, number * _RECORD_BYTES)
-        if self.detailed:
-            struct.pack_into(f"{_DETAILS_BYTES}x", self._details, number * _DETAILS_BYTES)
+        struct.pack_into(f"{self._stride}x", self._records, number * self._stride)
 
     def watch(self, pid: int, vcpu_ids: Collection[int], numbers: dict[int, int]) -> None:
         """Give each vCPU a record unless it has one, and keep the record's number in `numbers`."""
@@ -136,8 +136,5 @@ class Program:
             self._clear(number)
             self._free.append(number)
 
-    def read(self, number: int) -> Copy:
-        record = Record.from_buffer_copy(self._records, number * _RECORD_BYTES)
-        if not self.detailed:
-            return Copy(record)
-        return Copy(record, Details.from_buffer_copy(self._details, number * _DETAILS_BYTES))
+    def read(self, number: int) -> Record:
+        return self.record_type.from_buffer_copy(self._records, number * self._stride)

@@ -2,10 +2,10 @@
 """The structures that we share with bpf_program/exits.c, and the counters that they stand for."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from ctypes import Structure, c_uint8, c_uint32, c_uint64
 from operator import sub
-from typing import NamedTuple
+from typing import Any, ClassVar
 
 from kvmeter.counters import names
 from kvmeter.counters.reason_codes import COARSE, Vendor, reason_of_code
@@ -13,8 +13,8 @@ from kvmeter.counters.snapshot import Access, AccessKind, Value, VcpuCounters, s
 
 _REASONS, _DETAILS, _CODES, _BUCKETS = 59, 64, 0x410, 32
 KEPT_ADDRESSES = 256
-_KIND_BITS = 4
-_KINDS = {1: AccessKind.PORT, 2: AccessKind.MSR, 3: AccessKind.MMIO, 4: AccessKind.CPUID}
+_ADDRESS_BITS, _KIND_BITS = 61, 3
+_KINDS = (AccessKind.CPUID, AccessKind.PORT, AccessKind.MSR, AccessKind.MMIO)
 _AWAY = ("time_halted_ns", "time_userspace_ns", "time_preempted_ns", "time_blocked_ns")
 _NMI_VECTOR, _NMI_TYPE = 2, 2 << 8
 _COARSE = ("cr_access", "exception_or_nmi", "msr_access", "tdp_fault_or_misconfig")
@@ -40,7 +40,7 @@ class _Access(Structure):
 
 
 class Record(Structure):
-    _fields_ = (
+    _fields_: ClassVar[Sequence[tuple[str, Any]]] = (
         ("pointers", c_uint64 * 2),
         ("thread", c_uint32),
         ("process", c_uint32),
@@ -49,21 +49,16 @@ class Record(Structure):
     )
 
 
-class Details(Structure):
+class Details(Record):
+    """With times and addresses, each record goes on with these."""
+
     _fields_ = (
-        ("state", c_uint64 * 9),
+        ("open_exit", c_uint64 * 7),
         ("away_ns", c_uint64 * len(_AWAY)),
         ("ns", c_uint64 * _REASONS),
         ("histograms", c_uint64 * _BUCKETS * len(_CLASSES)),
         ("accesses", _Access * (KEPT_ADDRESSES + (1 << _KIND_BITS))),
     )
-
-
-class Copy(NamedTuple):
-    """What the program had of one vCPU at one moment. By default, nothing."""
-
-    record: Record = Record()
-    details: Details = Details()
 
 
 def _number(reason: str) -> int:
@@ -91,7 +86,7 @@ def _table(details: Details) -> tuple[Counter[int], Counter[int], Counter[int], 
     for place, entry in enumerate(details.accesses):
         if entry.weight:
             is_kept = place < KEPT_ADDRESSES
-            kind = (entry.key if is_kept else place) % (1 << _KIND_BITS)
+            kind = entry.key >> _ADDRESS_BITS if is_kept else place - KEPT_ADDRESSES
             all_counts[kind] += (count := max(entry.weight - entry.inherited, 0))
             all_times[kind] += entry.ns
             if is_kept:
@@ -103,19 +98,18 @@ def _accesses(now: Details, before: Details) -> Iterator[Access]:
     """An address that was evicted meanwhile loses a part of its count to "other"."""
     counts, times, rest, rest_ns = map(sub, _table(now), _table(before))
     for key, count in counts.items():
-        address, kind = divmod(key, 1 << _KIND_BITS)
+        kind, address = divmod(key, 1 << _ADDRESS_BITS)
         rest[kind] -= count
         rest_ns[kind] -= times[key]
-        if kind >> 1 in _KINDS:
-            yield Access(_KINDS[kind >> 1], address, bool(kind & 1), count, times[key])
+        yield Access(_KINDS[kind >> 1], address, bool(kind & 1), count, times[key])
     for kind, count in rest.items():
-        if count > 0 and kind >> 1 in _KINDS:
+        if count > 0:
             yield Access(_KINDS[kind >> 1], None, bool(kind & 1), count, max(rest_ns[kind], 0))
 
 
-def counters(index: int, now: Copy, before: Copy, times: bool, addresses: bool) -> VcpuCounters:
-    """What a vCPU did between two copies."""
-    exits = list(map(sub, now.record.exits[:], before.record.exits[:]))
+def counters(index: int, now: Record, before: Record, addresses: bool) -> VcpuCounters:
+    """What a vCPU did between two copies of its record."""
+    exits = list(map(sub, now.exits[:], before.exits[:]))
     # A coarse reason is counted only if the exit's details could not be read.
     shown = {
         f"exit_{reason}": number
@@ -124,13 +118,13 @@ def counters(index: int, now: Copy, before: Copy, times: bool, addresses: bool) 
     }
     stats: dict[str, Value] = {name: exits[number] for name, number in shown.items()}
     stats["exits"] = sum(exits[1:])
-    new, old = now.details, before.details
-    if times:
-        ns = list(map(sub, new.ns[:], old.ns[:]))
-        stats |= {f"{name}_ns": ns[number] for name, number in shown.items()}
-        stats |= zip(_AWAY, map(sub, new.away_ns, old.away_ns), strict=True)
-        for name, ends, starts in zip(_CLASSES, new.histograms, old.histograms, strict=True):
-            stats[names.HISTOGRAMS[name]] = list(map(sub, ends[:], starts[:]))
-        stats |= {"observed_timing": True, "observed_timing_changes": 0}
-    accesses = sum_accesses(_accesses(new, old)) if addresses else None
+    if not (isinstance(now, Details) and isinstance(before, Details)):
+        return VcpuCounters(index, stats)
+    ns = list(map(sub, now.ns[:], before.ns[:]))
+    stats |= {f"{name}_ns": ns[number] for name, number in shown.items()}
+    stats |= zip(_AWAY, map(sub, now.away_ns, before.away_ns), strict=True)
+    for name, ends, starts in zip(_CLASSES, now.histograms, before.histograms, strict=True):
+        stats[names.HISTOGRAMS[name]] = list(map(sub, ends[:], starts[:]))
+    stats |= {"observed_timing": True, "observed_timing_changes": 0}
+    accesses = sum_accesses(_accesses(now, before)) if addresses else None
     return VcpuCounters(index, stats, accesses=accesses)

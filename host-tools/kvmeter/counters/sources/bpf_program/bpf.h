@@ -20,6 +20,7 @@ enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_MAPPABLE = 1 << 10 };
 
 static void *(*const map_lookup)(void *map, const void *key) = (void *)1;
 static u64 (*const now_ns)(void) = (void *)5;
+static u32 (*const cpu_number)(void) = (void *)8;
 /* The process's id is in the upper half, and the thread's in the lower. */
 static u64 (*const current_ids)(void) = (void *)14;
 static long (*const probe_read)(void *to, u32 size, const void *from) = (void *)113;

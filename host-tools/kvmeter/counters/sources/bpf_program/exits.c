@@ -5,6 +5,9 @@
  * The loader, bpf_loader.py, gives each vCPU that it watches a record, and reads the records
  * through shared memory. Only the thread that runs a vCPU writes to its record, so nothing is
  * locked. The program allocates nothing, and whatever a guest chooses is masked or hashed.
+ *
+ * An exit is open until the next one, which finds the time of the entry between them noted for
+ * its CPU. That way only one of the two tracepoints has to look for the vCPU's record.
  */
 #include "bpf.h"
 #include "kernel.h"
@@ -20,8 +23,10 @@ char licence[] SEC("license") = "GPL";
 #define SET_BITS	5
 #define WAYS		8
 #define ADDRESSES	(WAYS << SET_BITS)
-#define KINDS		16
-#define HINTS		(1 << 20)
+#define ADDRESS_BITS	61
+#define KINDS		(1 << (64 - ADDRESS_BITS))
+#define NO_ACCESS	(ADDRESSES * sizeof(struct access))
+#define CPUS		8192
 #define EARLY_HALTS	1024
 
 /* The reasons that we must know. The loader numbers all the others. */
@@ -32,7 +37,7 @@ enum {
 	CPUID, OTHER, ENTRY_FAILED,
 };
 enum { HALTED, USERSPACE, PREEMPTED, BLOCKED, PLACES };
-enum { PORT = 1, MSR, MMIO, LEAF };
+enum { LEAF, PORT, MSR, MMIO };
 
 /* The verifier knows these values, and drops the code that they make dead. */
 const volatile struct {
@@ -44,7 +49,7 @@ const volatile struct {
 } config;
 
 struct access {
-	/* The address, then three bits for its kind, then one for a write. */
+	/* Its kind, a bit for a write, and the address. An entry that is empty is one for leaf 0. */
 	u64 key;
 	u64 weight;
 	/* The part of the weight that came from the addresses that had this place before. */
@@ -65,8 +70,10 @@ struct record {
 _Static_assert(sizeof(struct record) == 512, "one mask must bound a record's offset");
 
 struct details {
-	u64 ids, number;
-	u64 open_reason, open_access;
+	struct record record;
+	/* The offset in `accesses` of the open exit's first access, or NO_ACCESS. */
+	u64 open_access;
+	u8 open_reason;
 	/* When the open exit began, moved forward by the time that the vCPU has been away. */
 	u64 since;
 	u64 left_at, left_for, last_absence, came_back_at;
@@ -77,12 +84,18 @@ struct details {
 	struct access accesses[ADDRESSES + KINDS];
 };
 
+/* KVM keeps interrupts off from an entry to the next exit, so both are on one CPU. */
+struct cpu {
+	/* The number of the record that was last used here. */
+	u32 number;
+	u64 entered_at;
+} __attribute__((aligned(64)));
+
 /* A variable is quicker to reach than a map, and a hash look-up would double our cost. */
 struct {
+	struct cpu cpus[CPUS];
 	/* Record 0 is never used. The spare ones let the verifier accept any byte as a reason. */
 	struct record records[RECORDS + 4];
-	/* The offset of a vCPU's record, by the page in which its struct kvm_vcpu begins. */
-	u32 hints[HINTS];
 	/* The latest halts of threads that have no record yet. */
 	struct {
 		u64 ids, ns;
@@ -97,7 +110,7 @@ struct {
 	PROPERTY(value_size, sizeof(u32));
 } watched SEC(".maps");
 
-/* The loader enlarges the next two maps if config.detailed is set. */
+/* If config.detailed is set, the loader enlarges the next two maps, and the records are here. */
 struct {
 	PROPERTY(type, MAP_ARRAY);
 	PROPERTY(max_entries, 1);
@@ -114,19 +127,14 @@ struct {
 	PROPERTY(value_size, 4 * sizeof(u16));
 } threads SEC(".maps");
 
-INLINE u32 *hint_for(struct kvm_vcpu *vcpu)
+INLINE struct cpu *cpu_at(u32 number)
 {
-	return &shared.hints[((u64)vcpu >> 12) % HINTS];
+	return &shared.cpus[number % CPUS];
 }
 
-INLINE struct record *record_at(u64 offset)
+INLINE struct record *record_of(u32 *number, bool detailed)
 {
-	return (void *)shared.records + (offset & (RECORDS - 1) * sizeof(struct record));
-}
-
-INLINE struct details *details_of(u32 number)
-{
-	return map_lookup(&details, &number);
+	return detailed ? map_lookup(&details, number) : &shared.records[*number % RECORDS];
 }
 
 INLINE u16 *number_for(u32 thread)
@@ -139,21 +147,12 @@ INLINE u16 *number_for(u32 thread)
 
 INLINE struct details *details_of_thread(u32 thread)
 {
-	u16 *number = number_for(thread);
-	struct details *found = number ? details_of(*number) : NULL;
+	u16 *remembered = number_for(thread);
+	u32 number = remembered ? *remembered : 0;
+	struct details *found = number ? map_lookup(&details, &number) : NULL;
 
 	/* The record may be another thread's by now. */
-	return found && thread && (u32)found->ids == thread ? found : NULL;
-}
-
-INLINE void claim_details(struct details *own, u32 number, u64 ids)
-{
-	u16 *remembered = number_for(ids);
-
-	if (remembered)
-		*remembered = number;
-	own->ids = ids;
-	own->number = number;
+	return found && (u32)found->record.ids == thread ? found : NULL;
 }
 
 /* The halt that was under way when we began may be most of an idle vCPU's interval. */
@@ -165,38 +164,50 @@ INLINE u64 take_early_halt(u64 ids)
 	return shared.early_halts[ids % EARLY_HALTS].ns;
 }
 
+INLINE struct access *access_at(struct details *own, u64 offset)
+{
+	/* In this form, the table's own offset costs no instruction. */
+	return ((struct details *)((void *)own + offset))->accesses;
+}
+
 /*
  * Each set of the table follows the Space-Saving algorithm: a new address takes the place of the
  * lightest, with its weight. So a guest that scans addresses cannot hide one that it uses often.
  */
-INLINE void count_access(struct details *own, u64 address, u64 kind, bool write)
+static __attribute__((noinline)) u64 evict(struct details *own, u64 offset, u64 key)
 {
-	u64 key = address << 4 | kind << 1 | write;
-	u64 first = (key * 0x9e3779b97f4a7c15 >> (64 - SET_BITS)) * WAYS, way = 0;
-	struct access *set = &own->accesses[first], *lightest, *evicted;
+	struct access *set = access_at(own, offset), *lightest, *evicted;
+	u64 way = 0;
 
-	if (likely(set[0].key == key))
-		goto found;
-	for (way = 1; way < WAYS; way++)
-		if (set[way].key == key)
-			goto found;
-
-	way = 0;
 	for (u64 other = 1; other < WAYS; other++)
 		if (set[other].weight < set[way].weight)
 			way = other;
 	lightest = &set[way];
-	evicted = &own->accesses[ADDRESSES + lightest->key % KINDS];
+	evicted = &own->accesses[ADDRESSES + (lightest->key >> ADDRESS_BITS)];
 	evicted->weight += lightest->weight - lightest->inherited;
 	evicted->ns += lightest->ns;
 	lightest->inherited = lightest->weight;
 	lightest->ns = 0;
 	lightest->key = key;
-found:
-	set[way].weight++;
-	/* An exit's time goes to its first access. */
-	if (!own->open_access)
-		own->open_access = first + way + 1;
+	return offset + way * sizeof(*set);
+}
+
+/* Returns the offset of its entry. */
+INLINE u64 count_access(struct details *own, u64 address, u64 kind, bool write)
+{
+	u64 key = (kind << 1 | write) << ADDRESS_BITS | address;
+	u64 offset = (key * 0x9e3779b97f4a7c15 >> (64 - SET_BITS)) * WAYS * sizeof(struct access);
+	struct access *set;
+	u64 way = 0;
+
+	/* Or the compiler adds the way with an OR, after which Linux 6.1's verifier has no bounds. */
+	asm("" : "+r"(offset));
+	set = access_at(own, offset);
+	while (way < WAYS && set[way].key != key)
+		way++;
+	offset = way < WAYS ? offset + way * sizeof(*set) : evict(own, offset, key);
+	access_at(own, offset)->weight++;
+	return offset;
 }
 
 INLINE u64 split(u64 coarse, u64 detail)
@@ -216,11 +227,11 @@ INLINE u64 vmx_split(struct kvm_vcpu *vcpu, u64 coarse)
  * KVM reads an exit's details from the VMCS only when it needs them, which is mostly after the
  * tracepoint. Its copy then lasts until it reads them again for a later exit.
  */
-INLINE u64 settle(struct record *record, struct kvm_vcpu *vcpu, bool in_next_exit)
+INLINE u64 settle(struct record *record, struct kvm_vcpu *vcpu)
 {
 	u64 reason = record->unsettled;
 
-	if (vmx_has_read(vcpu, reason != CR_ACCESS) != in_next_exit)
+	if (!vmx_has_read(vcpu, reason != CR_ACCESS))
 		reason = vmx_split(vcpu, reason);
 	record->unsettled = NO_REASON;
 	record->exits[(u8)reason]++;
@@ -231,8 +242,6 @@ INLINE u64 vmx_reason(struct record *record, struct kvm_vcpu *vcpu)
 {
 	u64 code = (u32)peek(record->vmx_code_at, 0), reason;
 
-	if (record->unsettled)
-		settle(record, vcpu, 1);
 	if (code >> 31)
 		return ENTRY_FAILED;
 	/* The upper half has flags, such as that of a bus lock. */
@@ -260,94 +269,13 @@ INLINE u64 svm_reason(struct kvm_vcpu *vcpu, bool direct)
 	return split(reason, peek(&vmcb->control.exit_info_1, direct));
 }
 
-INLINE void open_exit(struct details *own, struct kvm_vcpu *vcpu, u64 reason, bool direct)
-{
-	own->open_reason = reason;
-	own->open_access = 0;
-	/* The leaf is in RAX. The kvm_cpuid tracepoint would cost a call, and fires for emulation. */
-	if (reason == CPUID)
-		count_access(own, peek32(&vcpu->arch.regs, direct), LEAF, 0);
-	/* Last, so that the least of our own cost is in the time. */
-	own->since = now_ns();
-}
-
-/* It is a function of its own so that the quick path need not save the registers that it uses. */
-static __attribute__((noinline)) int count_slowly(struct kvm_vcpu *vcpu)
-{
-	u64 ids = current_ids(), halted_ns = config.detailed ? take_early_halt(ids) : 0, reason;
-	u64 key = ids >> 32 << 32 | peek32(&vcpu->vcpu_id, 0);
-	u32 *number = map_lookup(&watched, &key);
-	struct record *record;
-	struct details *own;
-
-	if (!number)
-		return 0;
-	record = record_at(*hint_for(vcpu) = *number * sizeof(*record));
-	record->ready_for = record->vcpu = vcpu;
-	record->ids = ids;
-	if (config.intel) {
-		record->vmx_code_at = VMX_FIELD(vcpu, exit_reason.full);
-		reason = vmx_reason(record, vcpu);
-	} else {
-		reason = svm_reason(vcpu, 0);
-	}
-	record->exits[(u8)reason]++;
-	if (config.detailed && (own = details_of(*number))) {
-		claim_details(own, *number, ids);
-		own->away_ns[HALTED] += halted_ns;
-		open_exit(own, vcpu, reason, 0);
-	}
-	return 0;
-}
-
-INLINE int count_exit(struct kvm_vcpu *vcpu, bool intel, bool direct, bool detailed)
-{
-	u64 offset = *hint_for(vcpu), reason;
-	struct record *record = record_at(offset);
-	struct details *own;
-
-	if (unlikely(record->ready_for != vcpu))
-		return count_slowly(vcpu);
-	if (intel) {
-		u64 code = peek32(record->vmx_code_at, direct);
-
-		if (unlikely(code >= CODES) ||
-		    unlikely((reason = config.by_code[code]) <= TDP_FAULT_OR_MISCONFIG))
-			return count_slowly(record->vcpu);
-	} else {
-		reason = svm_reason(vcpu, direct);
-	}
-	record->exits[(u8)reason]++;
-	if (detailed && (own = details_of(offset / sizeof(*record))))
-		open_exit(own, vcpu, reason, direct);
-	return 0;
-}
-
-/* The loader picks one. Even a test of a constant would cost each exit a few instructions. */
-#define ON_EXIT(name, intel, direct, detailed)					\
-	SEC("raw_tp/kvm_exit") int name(u64 *arguments)				\
-	{									\
-		return count_exit((void *)arguments[0], intel, direct, detailed);	\
-	}
-
-ON_EXIT(intel_direct_reasons, 1, 1, 0)
-ON_EXIT(intel_direct_details, 1, 1, 1)
-ON_EXIT(intel_probed_reasons, 1, 0, 0)
-ON_EXIT(intel_probed_details, 1, 0, 1)
-ON_EXIT(amd_direct_reasons, 0, 1, 0)
-ON_EXIT(amd_direct_details, 0, 1, 1)
-ON_EXIT(amd_probed_reasons, 0, 0, 0)
-ON_EXIT(amd_probed_details, 0, 0, 1)
-
-/* The rest is loaded only if config.detailed is set. */
-
 INLINE u64 bucket_of(u64 ns)
 {
 	u64 bits = 0;
 
-	if (unlikely(ns >> 16)) {
-		if (ns >> (BUCKETS - 2))
-			return BUCKETS - 1;
+	if (ns >> (BUCKETS - 2))
+		return BUCKETS - 1;
+	if (ns >> 16) {
 		ns >>= 16;
 		bits = 16;
 	}
@@ -358,48 +286,156 @@ INLINE u64 bucket_of(u64 ns)
 	return (bits + config.bit_length[ns % 256]) % BUCKETS;
 }
 
-static __attribute__((noinline)) u64 settle_at_entry(u64 number)
+INLINE void close_exit(struct details *own, u64 entered_at)
 {
-	struct record *record = record_at(number * sizeof(*record));
+	u64 ns = entered_at - own->since, reason = own->open_reason;
+	/* The verifier needs some bound, and a mask is the quickest. */
+	u64 class = config.class_of[reason] % 16;
 
-	return settle(record, record->vcpu, 0);
+	/* Nearly all exits take from 256 ns to 65 us. */
+	if (likely(ns - 256 < 255 * 256)) {
+		own->histograms[class][8 + config.bit_length[(ns - 256) / 256 + 1]]++;
+	} else if ((s64)ns >= 0) {
+		own->histograms[class][bucket_of(ns)]++;
+	} else {
+		own->histograms[class][0]++;
+		return;
+	}
+	own->ns[reason] += ns;
+	if (own->open_access < NO_ACCESS)
+		access_at(own, own->open_access)->ns += ns;
 }
+
+/* It counts the exit too, which for CPUID saves working out the place. */
+INLINE void open_exit(struct details *own, struct kvm_vcpu *vcpu, u64 reason, bool direct)
+{
+	own->open_reason = reason;
+	/* The leaf is in RAX. The kvm_cpuid tracepoint would cost a call, and fires for emulation. */
+	if (reason == CPUID) {
+		u32 leaf = direct ? *(u32 *)&vcpu->arch.regs[0] : peek32(&vcpu->arch.regs, 0);
+
+		own->record.exits[CPUID]++;
+		own->open_access = count_access(own, leaf, LEAF, 0);
+	} else {
+		own->record.exits[(u8)reason]++;
+		own->open_access = NO_ACCESS;
+	}
+	/* Last, so that the least of our own cost is in the time. */
+	own->since = now_ns();
+}
+
+/* A thread's first exit has none before it to close. */
+INLINE void claim(struct details *own, u32 number, u64 ids)
+{
+	u16 *remembered = number_for(ids);
+
+	if (remembered)
+		*remembered = number;
+	own->left_at = 0;
+}
+
+/* It is a function of its own so that the quick path need not save the registers that it uses. */
+static __attribute__((noinline)) int count_slowly(struct kvm_vcpu *vcpu)
+{
+	u64 ids = current_ids(), halted_ns = config.detailed ? take_early_halt(ids) : 0, reason;
+	u64 key = ids >> 32 << 32 | peek32(&vcpu->vcpu_id, 0);
+	u32 *number = map_lookup(&watched, &key);
+	struct record *record = number ? record_of(number, config.detailed) : NULL;
+	struct details *own = (void *)record;
+	struct cpu *cpu = cpu_at(cpu_number());
+
+	if (!record)
+		return 0;
+	cpu->number = *number;
+	record->ready_for = record->vcpu = vcpu;
+	if (config.intel) {
+		if (record->unsettled) {
+			reason = settle(record, vcpu);
+			if (config.detailed)
+				own->open_reason = reason;
+		}
+		record->vmx_code_at = VMX_FIELD(vcpu, exit_reason.full);
+		reason = vmx_reason(record, vcpu);
+	} else {
+		reason = svm_reason(vcpu, 0);
+	}
+	if (config.detailed) {
+		if (record->ids == ids)
+			close_exit(own, cpu->entered_at);
+		else
+			claim(own, *number, ids);
+		own->away_ns[HALTED] += halted_ns;
+		open_exit(own, vcpu, reason, 0);
+	} else {
+		record->exits[(u8)reason]++;
+	}
+	record->ids = ids;
+	return 0;
+}
+
+INLINE int count_exit(struct kvm_vcpu *vcpu, bool intel, bool direct, bool detailed)
+{
+	struct cpu *cpu = cpu_at(direct ? vcpu->cpu : cpu_number());
+	struct record *record = record_of(&cpu->number, detailed);
+	u64 reason;
+
+	if (unlikely(!record || record->ready_for != vcpu))
+		return count_slowly(vcpu);
+	if (intel) {
+		u64 code = peek32(record->vmx_code_at, direct);
+
+		if (unlikely(code >= CODES) ||
+		    unlikely((reason = config.by_code[code]) <= TDP_FAULT_OR_MISCONFIG))
+			return count_slowly(record->vcpu);
+	} else {
+		reason = svm_reason(vcpu, direct);
+	}
+	if (detailed) {
+		close_exit((void *)record, cpu->entered_at);
+		open_exit((void *)record, vcpu, reason, direct);
+	} else {
+		record->exits[(u8)reason]++;
+	}
+	return 0;
+}
+
+/*
+ * The loader picks one. Even a test of a constant would cost each exit a few instructions.
+ * A program of the kind tp_btf may read the vCPU directly, once it has shown that it is not NULL.
+ */
+#define ON_EXIT(name, kind, intel, direct, detailed)				\
+	SEC(#kind "/kvm_exit") int name(u64 *arguments)				\
+	{									\
+		struct kvm_vcpu *vcpu = (void *)arguments[0];			\
+										\
+		if (direct && !vcpu)						\
+			return 0;						\
+		return count_exit(vcpu, intel, direct, detailed);		\
+	}
+
+ON_EXIT(intel_direct_reasons, tp_btf, 1, 1, 0)
+ON_EXIT(intel_direct_details, tp_btf, 1, 1, 1)
+ON_EXIT(intel_probed_reasons, raw_tp, 1, 0, 0)
+ON_EXIT(intel_probed_details, raw_tp, 1, 0, 1)
+ON_EXIT(amd_direct_reasons, tp_btf, 0, 1, 0)
+ON_EXIT(amd_direct_details, tp_btf, 0, 1, 1)
+ON_EXIT(amd_probed_reasons, raw_tp, 0, 0, 0)
+ON_EXIT(amd_probed_details, raw_tp, 0, 0, 1)
+
+/* The rest is loaded only if config.detailed is set. */
 
 SEC("raw_tp/kvm_entry") int entry(u64 *arguments)
 {
-	u64 offset = *hint_for((void *)arguments[0]), reason, class, access;
-	struct details *own;
-	s64 took;
+	struct cpu *cpu = cpu_at(cpu_number());
 
-	if (likely(record_at(offset)->vcpu == (void *)arguments[0]))
-		own = details_of(offset / sizeof(struct record));
-	else
-		own = details_of_thread(current_ids());
-	if (!own || !own->since)
-		return 0;
-	took = now_ns() - own->since;
-	own->since = 0;
-	if (unlikely(took < 0))
-		took = 0;
-	reason = own->open_reason;
-	if (unlikely(reason == NO_REASON) && config.intel)
-		reason = settle_at_entry(own->number);
-	if (reason >= REASONS)
-		return 0;
-	own->ns[reason] += took;
-	class = config.class_of[reason];
-	if (class < CLASSES)
-		own->histograms[class][bucket_of(took)]++;
-	access = own->open_access - 1;
-	if (access < ADDRESSES)
-		own->accesses[access].ns += took;
+	cpu->entered_at = now_ns();
 	return 0;
 }
 
 /* The first reason to be away holds: a vCPU that is in QEMU may also be scheduled out. */
 INLINE void go_away(struct details *own, u64 place)
 {
-	if (own->since && !own->left_at) {
+	if (!own->left_at) {
 		own->left_for = place;
 		own->left_at = now_ns();
 	}
@@ -428,13 +464,6 @@ SEC("raw_tp/kvm_fpu") int run_or_return(u64 *arguments)
 	return 0;
 }
 
-INLINE bool is_halted(struct details *own)
-{
-	struct kvm_vcpu *vcpu = record_at(own->number * sizeof(struct record))->vcpu;
-
-	return peek(&vcpu->stat.generic.blocking, 0);
-}
-
 SEC("raw_tp/sched_switch") int task_switch(u64 *arguments)
 {
 	bool runnable = (u8)arguments[0] || !(u32)arguments[3];
@@ -442,7 +471,7 @@ SEC("raw_tp/sched_switch") int task_switch(u64 *arguments)
 	struct details *own = details_of_thread(current_ids());
 
 	/* A halt is accounted whole when it ends, with its polling. */
-	if (own && !is_halted(own))
+	if (own && !peek(&own->record.vcpu->stat.generic.blocking, 0))
 		go_away(own, runnable ? PREEMPTED : BLOCKED);
 	own = details_of_thread(next);
 	if (own)
@@ -464,17 +493,21 @@ SEC("raw_tp/kvm_vcpu_wakeup") int halt_end(u64 *arguments)
 	if (own->came_back_at > now_ns() - ns && own->last_absence < ns)
 		ns -= own->last_absence;
 	own->away_ns[HALTED] += ns;
-	if (own->since)
-		own->since += ns;
+	own->since += ns;
 	return 0;
 }
 
 INLINE int note_access(u64 address, u64 kind, bool write)
 {
 	struct details *own = details_of_thread(current_ids());
+	u64 offset;
 
-	if (own)
-		count_access(own, address, kind, write);
+	if (!own)
+		return 0;
+	offset = count_access(own, address, kind, write);
+	/* An exit's time goes to its first access. */
+	if (own->open_access == NO_ACCESS)
+		own->open_access = offset;
 	return 0;
 }
 

@@ -18,6 +18,7 @@ struct task_struct {
 } RELOCATED;
 
 struct kvm_vcpu {
+	u32 cpu;
 	int vcpu_id;
 	struct {
 		u64 regs[1];
