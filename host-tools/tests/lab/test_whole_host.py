@@ -107,7 +107,6 @@ def test_the_manuals_commands_that_find_their_vms(stack):
     options = {"debian": "6.12", "cpus": 2, "memory_mib": 1536}
     expected = {"top": "EMULATED", "stat": "run_delay_ns", "export": "Serving", "doctor": "web"}
     with lab_with_kvmeter(stack, "amd", (), files=files, **options) as lab, ExitStack() as vms:
-        shell(lab, "mkdir /dev/pts; mount -t devpts none /dev/pts")
         clock = guest_spec("linux", "quiet clocksource=hpet -- provoke clock 1000000000")
         vms.enter_context(running(lab, "web", clock, "provoke: ready"))
         vms.enter_context(spinning(lab, "build"))
