@@ -6,16 +6,25 @@ Exits with status 1 if a target is missed.
 
 import argparse
 import json
+import math
 import shutil
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from kvmeter.bench.entry_costs import entry_guest, measure
+from kvmeter.attribution.boot_samples import DENSE_PERIOD
+from kvmeter.attribution.booted import qemu_pid
+from kvmeter.attribution.sample_readers import PERIOD, host_reader
+from kvmeter.attribution.tasks import TaskLayout
+from kvmeter.bench.entry_costs import entry_guest, measure, read_costs
 from kvmeter.bench.results import EntryCost
 from kvmeter.build.programs import build_programs
 from kvmeter.build.sources import LINUX, QEMU
 from kvmeter.build.stack import Stack
+from kvmeter.counters.counting import count
+from kvmeter.counters.snapshot import Snapshot
 from kvmeter.counters.sources.qmp import QmpSource
 from kvmeter.errors import KvmeterError
 from kvmeter.hosts.alongside import alongside
@@ -27,13 +36,16 @@ from kvmeter.hosts.lab import Lab, boot_lab
 from kvmeter.hosts.lab_image import standard_lab
 from kvmeter.output.terminal import print_table, print_text
 from kvmeter.progress import log, show_progress
-from kvmeter.vm.guest import start_guest
+from kvmeter.vm.guest import Guest, start_guest
 from kvmeter.vm.image import own_guest
 from kvmeter.vm.spec import GuestSpec
 
 SAMPLES, SNAPSHOTS, SECONDS = 2000, 5, 1200
 EXITS = ("cpuid", "port-in-kernel", "port-in-qemu", "fast-path")
 COUNTING, TIMING = "kvmeter, counting", "kvmeter, counting and timing"
+SAMPLING = "kvmeter, counting and sampling"
+# Free memory that holds zeros, so that KVM follows a pointer as it does in Linux.
+NO_TASK = TaskLayout(0x5F8, 0x5F8)
 PEERS = {
     "the smallest BPF counter, raw tracepoint": ["observe", "raw"],
     "the same, ordinary tracepoint": ["observe", "bpf"],
@@ -51,6 +63,29 @@ def without_window(cases: dict[str, EntryCost]) -> dict[str, int]:
 
 def least(lab: Lab, spec: GuestSpec) -> dict[str, int]:
     return without_window(measure(lab, spec, SECONDS).cases)
+
+
+@contextmanager
+def _sampled(guest: Guest) -> Iterator[Callable[[Snapshot], Snapshot]]:
+    def check(snapshot: Snapshot) -> Snapshot:
+        samples = reader.finish()
+        kept = [sample for place in samples.places.values() for sample in place.kept]
+        if samples.has_lost or sum(bool(sample.stack) for sample in kept) < SAMPLES / DENSE_PERIOD:
+            raise KvmeterError("KVM did not take whole samples")
+        return snapshot
+
+    with host_reader(guest.host, qemu_pid(guest)) as reader:
+        reader.set(DENSE_PERIOD, NO_TASK)
+        guest.while_waiting = reader.fetch
+        yield check
+
+
+def mean_with_sampling(lab: Lab, spec: GuestSpec) -> dict[str, int]:
+    """With 1 exit in 16 sampled, the least is not one of them, and the 99th percentile is."""
+    cases = read_costs(count(lab, spec, seconds=SECONDS, observer=_sampled)).cases
+    sample = (cases["cpuid"].p99 or 0) - (cases["cpuid"].minimum or 0)
+    print_text(f"\nOne sample takes {sample:,} instructions, once in {PERIOD} exits.")
+    return {name: cost + math.ceil(sample / PERIOD) for name, cost in without_window(cases).items()}
 
 
 def print_added(stock: dict[str, int], observed: dict[str, dict[str, int]]) -> None:
@@ -71,6 +106,7 @@ def compare_observers(lab: Lab, stack: Stack) -> list[Target]:
     for name, timing in ((COUNTING, False), (TIMING, True)):
         log.info("Measuring %s", name)
         observed[name] = least(lab, replace(spec, timing=timing))
+    observed[SAMPLING] = mean_with_sampling(lab, spec)
     lab.load_kvm(KvmChoice("stock"))
     for name, argv in PEERS.items():
         log.info("Measuring %s", name)
@@ -81,8 +117,11 @@ def compare_observers(lab: Lab, stack: Stack) -> list[Target]:
 
     print_added(stock, observed)
     return [
-        (f"{name}: added to a CPUID exit", observed[name]["cpuid"] - stock["cpuid"], most)
-        for name, most in ((COUNTING, 8), (TIMING, 32))
+        *(
+            (f"{name}: added to a CPUID exit", observed[name]["cpuid"] - stock["cpuid"], most)
+            for name, most in ((COUNTING, 8), (TIMING, 32))
+        ),
+        ("sampling, over counting", observed[SAMPLING]["cpuid"] - observed[COUNTING]["cpuid"], 20),
     ]
 
 
@@ -95,19 +134,23 @@ def svm_costs(stack: Stack) -> list[Target]:
         stock = least(lab, spec)
         lab.load_kvm(KvmChoice("patched"))
         counting, timing = (least(lab, replace(spec, timing=on)) for on in (False, True))
+        sampling = mean_with_sampling(lab, spec)
     print_text(f"\nThe same on SVM, in {lab.info.description}\n")
     print_table(
         ["observer", *exits],
         [["none (stock KVM)", *(f"{stock[case]:,}" for case in exits)]]
         + [
             [name, *(f"{got[case] - stock[case]:+,}" for case in exits)]
-            for name, got in ((COUNTING, counting), (TIMING, timing))
+            for name, got in ((COUNTING, counting), (TIMING, timing), (SAMPLING, sampling))
         ],
     )
     return [
-        (f"SVM, {name}: added to {exit_name}", got[case] - stock[case], most)
-        for name, got, most in ((COUNTING, counting, 12), (TIMING, timing, 36))
-        for case, exit_name in exits.items()
+        *(
+            (f"SVM, {name}: added to {exit_name}", got[case] - stock[case], most)
+            for name, got, most in ((COUNTING, counting, 12), (TIMING, timing, 36))
+            for case, exit_name in exits.items()
+        ),
+        ("SVM, sampling, over counting", sampling["cpuid"] - counting["cpuid"], 20),
     ]
 
 

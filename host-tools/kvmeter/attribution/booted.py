@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The exits of a guest that we boot, by code and with names.
 
-Its host may be a lab, which has no Python. So two small programs of ours do the work there.
+Its host may be a lab, which has no Python. So three small programs of ours do the work there.
 """
 
 import functools
@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
+from kvmeter.attribution.boot_samples import sampling_boot
 from kvmeter.attribution.memory import UnreadableError
 from kvmeter.attribution.naming import Namer
 from kvmeter.attribution.symbol_files import SymbolFile, read_symbols
@@ -118,23 +119,32 @@ def _own_symbols(image: Path | None) -> Iterator[SymbolFile]:
             yield read_symbols(path.parents[3] / "System.map" if is_in_tree else path)
 
 
+def qemu_pid(guest: Guest) -> int:
+    thread = guest.qmp.execute("query-cpus-fast")[0]["thread-id"]
+    return process_id(guest.host.output("cat", f"/proc/{thread}/status"))
+
+
 @contextmanager
 def observe_code(
     wishes: CodeWishes, image: Path | None, guest: Guest
 ) -> Iterator[Callable[[Snapshot], Snapshot]]:
     """With its first two arguments given, this is a counting.Observer."""
-    host = guest.host
-    thread = guest.qmp.execute("query-cpus-fast")[0]["thread-id"]
-    pid = process_id(host.output("cat", f"/proc/{thread}/status"))
+    host, pid, own_files = guest.host, qemu_pid(guest), list(_own_symbols(image))
+
+    def memory() -> HostMemory:
+        return HostMemory(host, directory, pid)
 
     def complete(snapshot: Snapshot) -> Snapshot:
-        namer = Namer(wishes.files, HostMemory(host, directory, pid), list(_own_symbols(image)))
-        return replace(snapshot, code=namer.named(_checked(finish(), snapshot)))
+        namer = Namer(wishes.files, memory(), own_files)
+        return replace(snapshot, code=add_stacks(namer.named(_checked(finish(), snapshot)), namer))
 
     try:
         with host.workspace() as directory:
             _bring_programs(host, directory)
-            with _tracing(host, directory, pid) as finish:
+            with (
+                _tracing(host, directory, pid) as finish,
+                sampling_boot(guest, pid, memory, (*wishes.files, *own_files)) as add_stacks,
+            ):
                 yield complete
     except CannotTraceError as error:
         raise KvmeterError(f"--by-code cannot trace the guest: {error}") from None

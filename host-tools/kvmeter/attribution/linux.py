@@ -114,21 +114,25 @@ class LinuxKernel:
 
     def _module_tables(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         """Each module's name, and where its symbols, their names and their types begin."""
+        for name, module in self.modules():
+            # Its struct mod_kallsyms has no fixed place, but is known by its shape: the names
+            # directly follow the symbols.
+            for at in range(72, _MODULE_BYTES - 32, 8):
+                table, count, strings, types = struct.unpack_from("<QI4xQQ", module, at)
+                if table < table + count * _ELF_SYMBOL_BYTES == strings < types:
+                    yield name, (table, strings, types)
+                    break
+
+    def modules(self) -> Iterator[tuple[str, bytes]]:
+        """Each module's name, and its struct module from the link on."""
         if not (head := self.symbols.address_of("modules")):
             raise UnreadableError("its kernel was built without CONFIG_KALLSYMS_ALL")
         link = head
         for _ in range(_MOST_MODULES):
             if (link := self.word(link)) == head:
                 return
-            # A struct module has its link and then its name. Its struct mod_kallsyms has no
-            # fixed place, but is known by its shape: the names directly follow the symbols.
             module = self.read(link, _MODULE_BYTES)
-            name = module[16:72].partition(b"\0")[0].decode(errors="replace")
-            for at in range(72, _MODULE_BYTES - 32, 8):
-                table, count, strings, types = struct.unpack_from("<QI4xQQ", module, at)
-                if table < table + count * _ELF_SYMBOL_BYTES == strings < types:
-                    yield name, (table, strings, types)
-                    break
+            yield module[16:72].partition(b"\0")[0].decode(errors="replace"), module
         raise UnreadableError("its list of modules does not end")
 
 

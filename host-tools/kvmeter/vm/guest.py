@@ -38,6 +38,8 @@ class Guest:
     def __init__(self, host: Host, directory: PurePosixPath, process: Process, console: Console):
         self.host = host
         self.console = console
+        # wait() calls this several times a second.
+        self.while_waiting: Callable[[], object] = lambda: None
         self._directory = directory
         self._process = process
         self._messages = Console()
@@ -92,6 +94,7 @@ class Guest:
         """Follow the guest until it prints `until`, stops by itself, or runs out of time."""
         while True:
             self._pump(0.05)
+            self.while_waiting()
             if until and self.console.take(until):
                 return Ending.TEXT
             for event in self.qmp.events():

@@ -72,7 +72,9 @@ def test_storms_planted_in_debians_kernel_are_named_and_exact(lab, stack):
     print(*found.most_common(40), snapshot.code.notes, snapshot.code.refused, sep="\n")
     expected = {key: ROUNDS * each for key, each in (IN_KERNEL | IN_PROGRAMS).items()}
     assert {key: found[key] for key in expected} == expected
-    assert (snapshot.code.notes, snapshot.code.refused) == ((), ())
+    (note,) = snapshot.code.notes
+    assert "divided among processes and callers" in note
+    assert snapshot.code.refused == ()
 
 
 @pytest.mark.slow

@@ -7,7 +7,13 @@ import subprocess
 from dataclasses import replace
 
 import pytest
-from any_vmm import assert_page_wait_is_no_halt, read_switches, tiny_vm, write_switches
+from any_vmm import (
+    VM_DIRECTORY,
+    assert_page_wait_is_no_halt,
+    read_switches,
+    tiny_vm,
+    write_switches,
+)
 from checks import assert_events_exact, run_counts, run_selftest
 from kvmeter.build.cache import read_tree, write_changed
 from kvmeter.build.kernel import configured_kernel, prepare_kernel
@@ -130,6 +136,8 @@ def test_a_protected_guest_is_left_alone(stack):
                 assert "Operation not supported" in write_switches(lab, text)
             assert read_switches(lab) == ["traps=none budget=0 timing=0 pending=0"]
             assert write_switches(lab, "traps=none timing=0") == ""
+            opened = lab.run(["sh", "-c", f"cat {VM_DIRECTORY}/vcpu0/kvmeter_samples"])
+            assert b"Operation not supported" in opened.stderr
 
 
 def test_a_patch_that_moves_a_field_is_refused(stack):

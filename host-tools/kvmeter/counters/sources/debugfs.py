@@ -29,7 +29,7 @@ TRAPS_PARAMETER = Path("/sys/module/kvm/parameters/traps")
 _APPLY_SECONDS = 1
 
 
-def _vcpu_directories(process: LocalProcess) -> list[Path]:
+def vcpu_directories(process: LocalProcess) -> list[Path]:
     if not TRAPS_PARAMETER.exists():
         raise NoStatisticsError("the host's KVM lacks the kvmeter patches, or has an older release")
     try:
@@ -48,7 +48,7 @@ class DebugfsMonitor:
 
     def __init__(self, process: LocalProcess, name: str, seconds: float) -> None:
         self.name, self.seconds = name, seconds
-        self._vcpus = _vcpu_directories(process)
+        self._vcpus = vcpu_directories(process)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
