@@ -17,8 +17,9 @@ from kvmeter.attribution.memory import UnreadableError
 from kvmeter.attribution.symbol_files import listed_symbols
 from kvmeter.attribution.symbols import LONGEST_NAME, Symbol
 
-_CPU_SECONDS = 20
-_WAIT_SECONDS = 120
+# It takes about a second, but in a lab a hundred times as long.
+_CPU_SECONDS = 120
+_WAIT_SECONDS = 600
 _MEMORY_BYTES = 1 << 30
 # Debian's kernel has a sixth of this, in 7 MB.
 _MOST_SYMBOLS = 1_000_000

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kvmeter.counters import names
-from kvmeter.counters.code import Code
 from kvmeter.counters.running_vm import NoStatisticsError, Vm
 from kvmeter.counters.snapshot import Coverage, Snapshot, VcpuCounters
 from kvmeter.counters.tracers import NOT_LOCAL, CannotTraceError, Trace, Tracer, allowed_tracers
@@ -88,13 +87,11 @@ class Sampler:
 
         if not (process := self.vm.process()):
             raise CannotTraceError(NOT_LOCAL)
-        found: list[Code] = []
-        with code_counter(process.pid) as count_during:
-            counted = self._count(
-                lambda ended: found.append(count_during(lambda: wait(ended))), None, whole
-            )
+        with code_counter(process.pid) as counter:
+            counted = self._count(lambda end: counter.count_during(lambda: wait(end)), None, whole)
+            code = counter.code()
         sources = counted.sources if "bpf" in counted.sources else (*counted.sources, "bpf-code")
-        return replace(counted, sources=sources, code=found[-1])
+        return replace(counted, sources=sources, code=code)
 
     def _count(self, wait: _Wait, before: Snapshot | None, whole: bool) -> Snapshot:
         try:

@@ -3,7 +3,7 @@
  * trace-code OBJECT PID: run bpf_program/code.c for a process, on a host that has no Python.
  *
  * It prints its own process id once it is counting. On SIGUSR1 it prints the entries of the
- * program's two tables, each as a key and a value, and ends.
+ * program's tables, each as a key and a value, and ends.
  */
 #include <err.h>
 #include <signal.h>
@@ -66,7 +66,8 @@ int main(int argc, char **argv)
 
 	sigwait(&end, &signal);
 	watch(object, 0);
-	print_table(object, "sites");
+	print_table(object, "first_sites");
+	print_table(object, "later_sites");
 	print_table(object, "totals");
 	return fclose(stdout) ? 1 : 0;
 }

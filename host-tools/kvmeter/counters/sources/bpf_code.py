@@ -22,6 +22,7 @@ EVENT_FORMAT = "/sys/kernel/tracing/events/kvm/kvm_exit/format"
 _OFFSETS = {"exit_reason": 8, "guest_rip": 16, "isa": 24, "info1": 32, "intr_info": 48}
 # A struct site, and then its struct sums.
 ENTRY = struct.Struct("<QIHHqq")
+_TABLES = ("first_sites", "later_sites", "totals")
 _INTEL, _TOTAL, _EARLY, _L2 = 1, 2, 4, 8
 
 
@@ -38,7 +39,7 @@ def process_id(status: str) -> int:
 
 
 def code_from(entries: bytes, since_boot: bool) -> Code:
-    """`entries` are those of both the program's tables."""
+    """`entries` are those of all the program's tables."""
     sums: defaultdict[Site, list[int]] = defaultdict(lambda: [0, 0])
 
     def add(site: Site, count: int, ns: int) -> None:
@@ -64,25 +65,32 @@ def _obstacle(error: OSError) -> str:
     return f"the kernel refused our BPF program ({error.strerror})"
 
 
+class CodeCounter:
+    def __init__(self, program: BpfObject, process: int) -> None:
+        self._program, self._process = program, process
+
+    def count_during(self, action: Callable[[], object]) -> None:
+        self._program.store("watched", bytes(4), struct.pack("I", self._process))
+        action()
+        self._program.store("watched", bytes(4), bytes(4))
+
+    def code(self) -> Code:
+        """This takes a while, so call it after whatever ends the interval."""
+        return code_from(b"".join(map(self._program.entries, _TABLES)), since_boot=False)
+
+
 @contextmanager
-def code_counter(thread: int) -> Iterator[Callable[[Callable[[], object]], Code]]:
-    """Gives a function that counts the exits of that thread's process while an action runs."""
+def code_counter(thread: int) -> Iterator[CodeCounter]:
+    """For the process that has this thread."""
     check_machine()
     try:
         process = process_id(Path(f"/proc/{thread}/status").read_text(errors="replace"))
     except OSError:
         raise KvmeterError("the VM has stopped") from None
-
-    def count_during(action: Callable[[], object]) -> Code:
-        program.store("watched", bytes(4), struct.pack("I", process))
-        action()
-        program.store("watched", bytes(4), bytes(4))
-        return code_from(program.entries("sites") + program.entries("totals"), since_boot=False)
-
     with BpfObject(object_code("code")) as program:
         try:
             check_event(Path(EVENT_FORMAT).read_text())
             program.attach(program.programs())
         except OSError as error:
             raise CannotTraceError(_obstacle(error)) from error
-        yield count_during
+        yield CodeCounter(program, process)

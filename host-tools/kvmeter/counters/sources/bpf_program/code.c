@@ -9,7 +9,7 @@
 
 char licence[] SEC("license") = "GPL";
 
-#define ADDRESSES	32768
+#define ADDRESSES	16384
 #define REASONS		1024
 #define THREADS		4096
 
@@ -58,8 +58,12 @@ struct thread {
 /* The id of the VM's process. Nothing is counted while it is 0. */
 MAP(watched, MAP_ARRAY, 1, u32, u32);
 MAP(threads, MAP_HASH, THREADS, u32, struct thread);
-/* The guest chooses these keys. Once the table is full, a new one replaces one long unused. */
-MAP(sites, MAP_LRU_HASH, ADDRESSES, struct site, struct sums);
+/*
+ * The guest chooses these keys. The first ones stay, and of the later ones a new one replaces one
+ * that is long unused. So a scan of addresses hides neither a storm before it nor one after it.
+ */
+MAP(first_sites, MAP_HASH, ADDRESSES, struct site, struct sums);
+MAP(later_sites, MAP_LRU_HASH, ADDRESSES, struct site, struct sums);
 /* These have no address, so that they still count the exits of a site that was replaced. */
 MAP(totals, MAP_HASH, REASONS, struct site, struct sums);
 
@@ -83,6 +87,11 @@ INLINE struct thread *this_thread(void)
 	return process && *process == ids >> 32 ? entry_for(&threads, &thread) : NULL;
 }
 
+INLINE struct sums *sums_of(struct site *site)
+{
+	return entry_for(&first_sites, site) ?: entry_for(&later_sites, site);
+}
+
 /* Several vCPUs may be at one site at once. */
 INLINE void add_to(struct sums *sums, u64 count, u64 ns)
 {
@@ -97,7 +106,7 @@ INLINE void add(struct site *site, u64 count, u64 ns)
 	struct site reason = { 0, site->code, site->detail, (site->flags & INTEL) | TOTAL };
 
 	add_to(entry_for(&totals, &reason), count, ns);
-	add_to(entry_for(&sites, site), count, ns);
+	add_to(sums_of(site), count, ns);
 }
 
 /* Only the bits that reason_codes.py needs to split an exit's code into several reasons. */
@@ -142,9 +151,9 @@ SEC("raw_tp/kvm_nested_vmexit") int on_nested_exit(void *arguments)
 	struct thread *thread = this_thread();
 
 	if (thread && thread->since) {
-		add_to(map_lookup(&sites, &thread->open), -1, 0);
+		add_to(sums_of(&thread->open), -1, 0);
 		thread->open.flags |= L2;
-		add_to(entry_for(&sites, &thread->open), 1, 0);
+		add_to(sums_of(&thread->open), 1, 0);
 	}
 	return 0;
 }
