@@ -81,7 +81,10 @@ def _sampled(guest: Guest) -> Iterator[Callable[[Snapshot], Snapshot]]:
 
 
 def mean_with_sampling(lab: Lab, spec: GuestSpec) -> dict[str, int]:
-    """With 1 exit in 16 sampled, the least is not one of them, and the 99th percentile is."""
+    """With 1 exit in 16 sampled, the least is not one of them, and the 99th percentile is.
+
+    Call this before any guest is timed, since timing's static key stays on for a second after.
+    """
     cases = read_costs(count(lab, spec, seconds=SECONDS, observer=_sampled)).cases
     sample = (cases["cpuid"].p99 or 0) - (cases["cpuid"].minimum or 0)
     print_text(f"\nOne sample takes {sample:,} instructions, once in {PERIOD} exits.")
@@ -103,10 +106,11 @@ def compare_observers(lab: Lab, stack: Stack) -> list[Target]:
     log.info("Measuring stock KVM")
     stock, observed = least(lab, spec), {}
     lab.load_kvm(KvmChoice("patched"))
+    sampling = mean_with_sampling(lab, spec)
     for name, timing in ((COUNTING, False), (TIMING, True)):
         log.info("Measuring %s", name)
         observed[name] = least(lab, replace(spec, timing=timing))
-    observed[SAMPLING] = mean_with_sampling(lab, spec)
+    observed[SAMPLING] = sampling
     lab.load_kvm(KvmChoice("stock"))
     for name, argv in PEERS.items():
         log.info("Measuring %s", name)
@@ -133,8 +137,8 @@ def svm_costs(stack: Stack) -> list[Target]:
         log.info("Measuring SVM")
         stock = least(lab, spec)
         lab.load_kvm(KvmChoice("patched"))
-        counting, timing = (least(lab, replace(spec, timing=on)) for on in (False, True))
         sampling = mean_with_sampling(lab, spec)
+        counting, timing = (least(lab, replace(spec, timing=on)) for on in (False, True))
     print_text(f"\nThe same on SVM, in {lab.info.description}\n")
     print_table(
         ["observer", *exits],
