@@ -2,10 +2,8 @@
 """A real libvirtd, which runs a guest of the patched QEMU and KVM in the AMD lab."""
 
 import json
-import re
 import subprocess
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
 
 import pytest
 from checks import EVENTS_PER_ROUND
@@ -13,36 +11,12 @@ from inside_lab import KVMETER_MAIN, kvmeter_in, lab_with_kvmeter, python_argv
 from kvmeter.cleanup import scratch_directory
 from kvmeter.counters.live import LibvirtVm, NotAcceleratedError
 from kvmeter.vm.guest import start_guest
+from lab_libvirt import SOCKET, domain_xml, libvirt_files, libvirtd
 from manual import Desk, commands_that_need, with_options
 from support import PATIENCE, assert_refused, guest_spec, kvmeter, wait_for, wait_until
 
 pytestmark = pytest.mark.xdist_group("libvirt")
 
-DRIVER = Path("/usr/lib/x86_64-linux-gnu/libvirt/connection-driver/libvirt_driver_qemu.so")
-SOCKET = PurePosixPath("/run/libvirt/libvirt-sock")
-# The lab has one user, and no control groups, namespaces or log daemon.
-SET_UP = """
-mkdir -p /etc/libvirt /run /var/lib /var/log /var/cache; ln -s /run /var/run
-echo root:x:0:0::/root:/bin/sh >/etc/passwd; echo root:x:0: >/etc/group
-printf '%s\n' 'auth_unix_ro="none"' 'auth_unix_rw="none"' keepalive_interval=-1 \
-    >/etc/libvirt/libvirtd.conf
-printf '%s\n' 'user="root"' 'group="root"' 'namespaces=[]' 'cgroup_controllers=[]' \
-    'security_driver="none"' 'stdio_handler="file"' seccomp_sandbox=0 dynamic_ownership=0 \
-    >/etc/libvirt/qemu.conf
-echo libvirt-qemu:x:1:1::/:/bin/sh >>/etc/passwd; echo libvirt-qemu:x:1: >>/etc/group
-"""
-DOMAIN = """
-<domain type='{kind}'>
-  <name>{name}</name> <memory unit='MiB'>64</memory> <vcpu>1</vcpu>
-  <os> <type machine='pc'>hvm</type> <kernel>/counts.flat</kernel> <cmdline>stay</cmdline> </os>
-  <features> <acpi/> </features> {cpu}
-  <devices>
-    <emulator>/usr/local/bin/qemu-system-x86_64</emulator>
-    <serial type='file'> <source path='/tmp/console'/> </serial>
-    <controller type='usb' model='none'/> <memballoon model='none'/>
-  </devices>
-</domain>
-"""
 # One that a shell, or virsh's own parser, would take apart.
 NAME = "-web 1;é"
 
@@ -63,9 +37,7 @@ class Libvirt:
 
     @contextmanager
     def paused_domain(self, name, kind="kvm"):
-        cpu = "<cpu mode='host-passthrough'/>" if kind == "kvm" else ""
-        xml = DOMAIN.format(name=name, kind=kind, cpu=cpu)
-        self.virsh("create", "--paused", "/dev/stdin", text=xml)
+        self.virsh("create", "--paused", "/dev/stdin", text=domain_xml(name, kind))
         try:
             yield f"--domain={name}"
         finally:
@@ -86,20 +58,14 @@ class Libvirt:
 
 @pytest.fixture(scope="module")
 def libvirt(stack):
-    linked = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", DRIVER], text=True))
-    needed = [DRIVER, "/usr/sbin/libvirtd", "/usr/share/libvirt/cpu_map", *linked]
-    files = {str(path): Path(path) for path in needed}
-    files["/counts.flat"] = stack.bare_guests / "counts.flat"
+    files = libvirt_files(stack)
     with (
         lab_with_kvmeter(stack, "amd", ("virsh", "perf"), files=files, memory_mib=1536) as lab,
         scratch_directory() as directory,
+        libvirtd(lab, PATIENCE),
+        lab.publish(SOCKET, directory / "libvirt"),
     ):
-        assert lab.run(["sh", "-ec", SET_UP]).status == 0
-        daemon = ["sh", "-c", "exec libvirtd >/tmp/libvirtd.log 2>&1"]
-        with lab.start(daemon, PurePosixPath("/")):
-            wait_until(lambda: lab.run(["test", "-S", str(SOCKET)]).status == 0, "libvirtd")
-            with lab.publish(SOCKET, directory / "libvirt"):
-                yield Libvirt(lab, directory / "libvirt")
+        yield Libvirt(lab, directory / "libvirt")
 
 
 def test_a_domain_is_read_untainted_and_can_be_trapped(libvirt):
