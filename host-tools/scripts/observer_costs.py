@@ -16,7 +16,8 @@ from pathlib import Path
 
 from kvmeter.attribution.boot_samples import DENSE_PERIOD
 from kvmeter.attribution.booted import qemu_pid
-from kvmeter.attribution.sample_readers import PERIOD, host_reader
+from kvmeter.attribution.host_reader import host_reader
+from kvmeter.attribution.sampling import PERIOD
 from kvmeter.attribution.tasks import TaskLayout
 from kvmeter.bench.entry_costs import entry_guest, measure, read_costs
 from kvmeter.bench.results import EntryCost

@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
+from kvmeter.attribution.host_reader import HostReader, host_reader
 from kvmeter.attribution.kernel_image import kernel_image
 from kvmeter.attribution.linux import linux_kernels
 from kvmeter.attribution.memory import UnreadableError, VmmMemory
 from kvmeter.attribution.naming import Namer
-from kvmeter.attribution.sample_readers import CannotSampleError, HostReader, host_reader
+from kvmeter.attribution.sampling import CannotSampleError
 from kvmeter.attribution.stacks import unsampled, with_stacks, without_processes
 from kvmeter.attribution.symbol_files import SymbolFile
 from kvmeter.attribution.tasks import task_layout

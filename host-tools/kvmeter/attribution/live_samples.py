@@ -8,7 +8,7 @@ from kvmeter.attribution.kernel_image import kernel_image
 from kvmeter.attribution.linux import linux_kernels
 from kvmeter.attribution.memory import LocalMemory, UnreadableError
 from kvmeter.attribution.naming import Namer
-from kvmeter.attribution.sample_readers import CannotSampleError, local_reader
+from kvmeter.attribution.sampling import CannotSampleError, local_reader
 from kvmeter.attribution.stacks import unsampled, with_stacks, without_processes
 from kvmeter.attribution.symbol_files import SymbolFile
 from kvmeter.attribution.tasks import task_layout
