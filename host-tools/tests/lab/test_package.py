@@ -82,7 +82,7 @@ def test_an_installed_kvmeter_works_by_itself(tmp_path, way):
     [
         ("kvmeter sel", "selfcheck"),
         ("kvmeter run ri", "ring-switch"),
-        ("kvmeter count --ho", "--host"),
+        ("kvmeter count --host-k", "--host-kernel"),
     ],
 )
 def test_completion_in_bash(tmp_path, line, expected):
